@@ -55,6 +55,9 @@ class Backend {
 
   virtual StagedBatch stage(const Batch& batch, const AttentionShape& shape) = 0;
 
+  /// About how many keys `replay` remembers at once.
+  static constexpr Index kMostReplays = 1024;
+
   /// Runs `enqueue`, or replays what it enqueued earlier under the same key. The caller promises that equal
   /// keys mean the same ops on the same addresses, and that `enqueue` does nothing but run ops. The staged
   /// batch may differ in all but its numbers of rows, spans and head rows.

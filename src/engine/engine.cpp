@@ -75,7 +75,7 @@ Engine::Engine(const Origin& origin, const Settings& settings, Purpose purpose, 
       plan_(plan_memory(model_, settings, purpose, Capacity::of(*backend_), longest_prompt,
                         peers ? std::optional(peers->rank()) : std::nullopt)),
       weights_(*backend_, trainer_model(), purpose == Purpose::kTraining),
-      lagging_(trainer_model_ || (purpose == Purpose::kTraining && settings.rl.sync_every > 1)
+      lagging_(purpose == Purpose::kTraining && sampler_has_own_weights(model_, settings)
                    ? std::make_unique<Weights>(*backend_, model_, false)
                    : nullptr),
       sampler_(*backend_, model_, lagging_ ? *lagging_ : weights_, plan_.engine) {

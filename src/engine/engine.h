@@ -87,8 +87,7 @@ class Engine {
   std::unique_ptr<WeightSource> source_;  ///< Checked before anything is allocated; closed once it is read.
   MemoryPlan plan_;
   Weights weights_;
-  std::unique_ptr<Weights>
-      lagging_;  ///< The sampler's own weights, when it skips updates or has another format.
+  std::unique_ptr<Weights> lagging_;  ///< The sampler's own weights, if it has any.
   Sampler sampler_;
   std::optional<Optimizer> optimizer_;
   std::optional<Scorer> scorer_;

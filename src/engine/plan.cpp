@@ -19,7 +19,6 @@ constexpr Index kGib = Index{1} << 30;
 constexpr Index kRuntimeBytes = 3 * kGib / 2;
 /// The sampler records a graph for each size of batch, up to a limit. Each takes about this much for a layer.
 constexpr Index kGraphBytes = 64 << 10;
-constexpr Index kMostGraphs = 1024;
 /// The GPU's page tables have an entry of 8 bytes for each 4 KiB of host memory.
 constexpr Index kHostBytesPerTableByte = 512;
 /// The host keeps this much for the process itself, the data and the reward workers.
@@ -184,7 +183,8 @@ class Draft {
   bool has_reference() const { return settings_.algorithm.kl_beta > 0 || settings_.algorithm.log_kl; }
 
   Index runtime_bytes() const {
-    const Index graphs = std::min<Index>(settings_.engine.max_sequences, kMostGraphs);
+    const Index graphs =
+        samples_ ? std::min<Index>(settings_.engine.max_sequences, Backend::kMostReplays) : 0;
     return kRuntimeBytes + graphs * model_.config.layers() * kGraphBytes +
            plan_.bytes(true) / kHostBytesPerTableByte;
   }
@@ -247,19 +247,16 @@ class Draft {
   }
 
   void list_training(std::string_view plain) {
-    const bool trainer_differs = model_.trainer_differs();
-    add("room for publishing", "",
-        trainer_differs || settings_.rl.sync_every > 1 ? Weights::measure_staging(trainer_) : 0);
+    const bool has_two_copies = sampler_has_own_weights(model_, settings_);
+    add("room for publishing", "", has_two_copies ? Weights::measure_staging(trainer_) : 0);
     const ParameterTable& table = model_.parameters;
     for (ParameterId id = 0; id < table.size(); ++id) {
       const Parameter& parameter = table[id];
       const Index unquantized = published_bytes(parameter, plain == "fp32" ? Format::kFp32 : Format::kBf16);
       add("weights for backward", plain, trainer_.precision.has_backward_copy(id) ? unquantized : 0);
       add("weights of the KL reference", plain, has_reference() ? unquantized : 0);
-      add(trainer_differs ? "weights of the trainer" : "weights of the lagging sampler", "",
-          trainer_differs || settings_.rl.sync_every > 1
-              ? published_bytes(parameter, trainer_.precision.format(id))
-              : 0);
+      add(model_.trainer_differs() ? "weights of the trainer" : "weights of the lagging sampler", "",
+          has_two_copies ? published_bytes(parameter, trainer_.precision.format(id)) : 0);
       const Leanness lean = plan_.state.leanness_of(parameter);
       const StateBytes bytes = measure_state(parameter, plan_.state);
       const char* group = parameter.role == Role::kExpert ? class_of(parameter) : "the rest";
@@ -324,6 +321,10 @@ MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose pur
     }
   }
   attempt(kComforts.back(), choices.back()).refuse_with_advice();
+}
+
+bool sampler_has_own_weights(const Model& model, const Settings& settings) {
+  return model.trainer_differs() || settings.rl.sync_every > 1;
 }
 
 Index weight_bytes(const Model& model) {

@@ -47,6 +47,9 @@ struct MemoryPlan {
 MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose purpose, Capacity capacity,
                        int longest_prompt, std::optional<Rank> rank = {});
 
+/// In training: whether the sampler cannot read the trainer's, as it skips updates or has another format.
+bool sampler_has_own_weights(const Model& model, const Settings& settings);
+
 /// The size of a model's published weights, as the sampler holds them.
 Index weight_bytes(const Model& model);
 

@@ -39,9 +39,8 @@ def run(
     for warning in config.settings.training_warnings():
         _log.warning(warning)
     check_trackers(config)
-    inputs = load_inputs(
-        config
-    )  # Once: a restart must see the same rows, and a generator has no second turn.
+    # Once: a restart must see the same rows, and a generator has no second turn.
+    inputs = load_inputs(config)
 
     def attempt(open_venue: _OpenVenue, resume: bool, **more: int) -> dict[str, Any]:
         with ExitStack() as stack:

@@ -76,7 +76,8 @@ class CudaBackend final : public Backend {
 
   /// The first use of a key runs as usual, which sizes the workspaces; the second is captured.
   void replay(std::uint64_t key, const std::function<void()>& work) override {
-    if (std::exchange(graph_epoch_, context_.epoch()) != context_.epoch() || graphs_.size() > kMostGraphs) {
+    if (std::exchange(graph_epoch_, context_.epoch()) != context_.epoch() ||
+        std::ssize(graphs_) > kMostReplays) {
       forget_graphs();
     }
     if (stager_.has_prefill()) return work();  // Its grids depend on the batch.
@@ -127,8 +128,6 @@ class CudaBackend final : public Backend {
   void run(const LeanUpdate& op) override { enqueue(context_, op); }
 
  private:
-  static constexpr std::size_t kMostGraphs = 1024;
-
   /// Null if the GPU has no room for another graph.
   cudaGraphExec_t capture(const std::function<void()>& work) {
     cudaGraph_t graph = nullptr;
