@@ -1,5 +1,7 @@
 #include "cluster/relay.h"
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <utility>
 
@@ -25,11 +27,11 @@ ByteView view_of(const Tensor& tensor) {
 
 /// This rank's copies of the tensors that `owner` owns.
 Bytes pack(std::span<const Owned> tensors, int owner) {
-  Encoder encoder;
+  std::vector<ByteView> copies;
   for (const Owned& owned : tensors) {
-    if (owned.owner == owner) encoder.put(view_of(owned.tensor));
+    if (owned.owner == owner) copies.push_back(view_of(owned.tensor));
   }
-  return encoder.seal();
+  return encode_each(copies);
 }
 
 ByteView next_copy(Decoder& decoder, const Tensor& tensor) {
@@ -38,18 +40,41 @@ ByteView next_copy(Decoder& decoder, const Tensor& tensor) {
   return bytes;
 }
 
-/// Sums in FP32, and rounds once.
+/// Sums in FP32, and rounds once. It goes by short runs, so that each loop vectorizes.
 template <typename Element>
 void add_copies(const Tensor& tensor, std::span<const ByteView> copies, auto widen, auto narrow) {
-  auto* own = tensor.row<Element>();
-  for (Index index = 0; index < tensor.size(); ++index) {
-    float sum = widen(own[index]);
+  constexpr Index kRun = 1024;
+  std::array<float, kRun> sums{};
+  for (Index first = 0; first < tensor.size(); first += kRun) {
+    const std::span own(tensor.row<Element>() + first, std::min(kRun, tensor.size() - first));
+    std::ranges::transform(own, sums.begin(), widen);
     for (const ByteView copy : copies) {
-      Element value;
-      std::memcpy(&value, copy.data() + index * sizeof value, sizeof value);
-      sum += widen(value);
+      for (std::size_t index = 0; index < own.size(); ++index) {
+        Element value;
+        std::memcpy(&value, copy.data() + (first + index) * sizeof value, sizeof value);
+        sums[index] += widen(value);
+      }
     }
-    own[index] = narrow(sum);
+    std::ranges::transform(std::span(sums).first(own.size()), own.begin(), narrow);
+  }
+}
+
+/// Adds the other ranks' copies to each of the tensors that `rank` owns.
+void add_parcels(std::span<const Owned> tensors, Rank rank, const Relay::Incoming& parcels) {
+  std::vector<Decoder> others;
+  for (const auto& [sender, parcel] : parcels) others.emplace_back(parcel);
+  ensure(std::ssize(others) == rank.count - 1, "a trainer's gradients are missing");
+  for (const auto& [tensor, owner] : tensors) {
+    if (owner != rank.index) continue;
+    std::vector<ByteView> copies;
+    for (Decoder& other : others) copies.push_back(next_copy(other, tensor));
+    if (tensor.dtype == DType::kBf16) {
+      add_copies<std::uint16_t>(
+          tensor, copies, [](std::uint16_t bits) { return bf16_to_float(bits); },
+          [](float sum) { return float_to_bf16(sum); });
+    } else {
+      add_copies<float>(tensor, copies, std::identity(), std::identity());
+    }
   }
 }
 
@@ -68,11 +93,13 @@ void Relay::send(Outgoing parcel) {
   wait_until(lock, [&] { return outgoing_bytes_ < kLetterBytes; });
 }
 
-Relay::Incoming Relay::end_round() {
+void Relay::end_round(const std::function<void(const Incoming&)>& read) {
   std::unique_lock lock(mutex_);
   stance_ = Stance::kAwaitsRound;
-  wait_until(lock, [&] { return stance_ == Stance::kWorking; });
-  return std::exchange(incoming_, {});
+  wait_until(lock, [&] { return incoming_.has_value(); });
+  const Incoming parcels = std::exchange(incoming_, std::nullopt).value_or(Incoming{});
+  changed_.notify_all();
+  read(parcels);  // With the lock held, which keeps `deliver` from returning.
 }
 
 void Relay::set_stance(Stance stance) {
@@ -91,11 +118,11 @@ std::pair<Relay::Stance, std::vector<Relay::Outgoing>> Relay::collect(double sec
 }
 
 void Relay::deliver(Incoming parcels) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   ensure(stance_ == Stance::kAwaitsRound, "a round ended that this trainer was not in");
   incoming_ = std::move(parcels);
   stance_ = Stance::kWorking;
-  changed_.notify_all();
+  wait_until(lock, [&] { return !incoming_; });
 }
 
 void Relay::close() {
@@ -111,22 +138,7 @@ void RelayCollective::reduce(Backend& backend, std::span<const Owned> tensors) {
     for (int owner = 0; owner < rank().count; ++owner) {
       if (owner != rank().index) relay_.send({owner, pack(round, owner)});
     }
-    const Relay::Incoming parcels = relay_.end_round();
-    std::vector<Decoder> others;
-    for (const auto& [sender, parcel] : parcels) others.emplace_back(parcel);
-    ensure(std::ssize(others) == rank().count - 1, "a trainer's gradients are missing");
-    for (const auto& [tensor, owner] : round) {
-      if (owner != rank().index) continue;
-      std::vector<ByteView> copies;
-      for (Decoder& other : others) copies.push_back(next_copy(other, tensor));
-      if (tensor.dtype == DType::kBf16) {
-        add_copies<std::uint16_t>(
-            tensor, copies, [](std::uint16_t bits) { return bf16_to_float(bits); },
-            [](float sum) { return float_to_bf16(sum); });
-      } else {
-        add_copies<float>(tensor, copies, std::identity(), std::identity());
-      }
-    }
+    relay_.end_round([&](const Relay::Incoming& parcels) { add_parcels(round, rank(), parcels); });
   }
 }
 
@@ -135,12 +147,13 @@ void RelayCollective::broadcast(Backend& backend, std::span<const Owned> tensors
   while (rank().count > 1 && !tensors.empty()) {
     const std::span<const Owned> round = take_round(tensors);
     relay_.send({kOtherTrainers, pack(round, rank().index)});
-    const Relay::Incoming parcels = relay_.end_round();
-    std::map<int, Decoder> others;
-    for (const auto& [sender, parcel] : parcels) others.try_emplace(sender, parcel);
-    for (const auto& [tensor, owner] : round) {
-      if (owner != rank().index) upload(backend, tensor.data, next_copy(others.at(owner), tensor));
-    }
+    relay_.end_round([&](const Relay::Incoming& parcels) {
+      std::map<int, Decoder> others;
+      for (const auto& [sender, parcel] : parcels) others.try_emplace(sender, parcel);
+      for (const auto& [tensor, owner] : round) {
+        if (owner != rank().index) upload(backend, tensor.data, next_copy(others.at(owner), tensor));
+      }
+    });
   }
 }
 

@@ -10,7 +10,7 @@
 namespace halfbyte {
 
 /// The hatch between a trainer's task, which runs on a thread of its own and may block, and the calls that
-/// carry its parcels, which must not.
+/// carry its parcels, which must not wait for another rank.
 class Relay {
  public:
   struct Outgoing {
@@ -19,7 +19,7 @@ class Relay {
   };
 
   /// By the sender's rank.
-  using Incoming = std::map<int, Bytes>;
+  using Incoming = std::map<int, ByteView>;
 
   enum class Stance : std::uint8_t { kWorking, kAwaitsRound, kEnded };
 
@@ -27,14 +27,16 @@ class Relay {
 
   /// Waits while too much lies uncollected.
   void send(Outgoing parcel);
-  /// Waits until every rank has called this, and returns what the others have sent to this one.
-  Incoming end_round();
+  /// Waits until every rank has called this, and has `read` read what the others have sent to this one, where
+  /// it lies. `read` must not use the relay.
+  void end_round(const std::function<void(const Incoming&)>& read);
 
   // For the calls.
 
   void set_stance(Stance stance);
   /// Waits, for at most `seconds`, until the task stops working or has much to send.
   std::pair<Stance, std::vector<Outgoing>> collect(double seconds);
+  /// Returns when the task has read them.
   void deliver(Incoming parcels);
   void close();
 
@@ -46,7 +48,7 @@ class Relay {
   Stance stance_ = Stance::kEnded;
   std::vector<Outgoing> outgoing_;
   Index outgoing_bytes_ = 0;
-  Incoming incoming_;
+  std::optional<Incoming> incoming_;
   bool is_closed_ = false;
 };
 

@@ -21,7 +21,7 @@ Letter TrainerWorker::exchange(ByteView body, std::span<const ByteView> parcels)
   if (order.senders) {
     Relay::Incoming incoming;
     for (std::size_t index = 0; index < parcels.size(); ++index) {
-      incoming[order.senders->at(index)].assign(parcels[index].begin(), parcels[index].end());
+      incoming[order.senders->at(index)] = parcels[index];
     }
     relay_.deliver(std::move(incoming));
   }
@@ -58,8 +58,9 @@ std::unique_ptr<Collective> TrainerWorker::join_peers(Rank rank, Device device) 
   if (device != Device::kCuda) return std::make_unique<RelayCollective>(relay_, rank);
   return open_nccl(nccl_library_, rank, [&](NcclId& id) {
     if (rank.index == 0) relay_.send({kOtherTrainers, encode(id)});
-    const Relay::Incoming parcels = relay_.end_round();
-    if (rank.index != 0) id = decode<NcclId>(parcels.at(0));
+    relay_.end_round([&](const Relay::Incoming& parcels) {
+      if (rank.index != 0) id = decode<NcclId>(parcels.at(0));
+    });
   });
 }
 

@@ -1,6 +1,9 @@
 #include "cluster/wire.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "core/check.h"
@@ -11,6 +14,7 @@ namespace {
 
 /// Raise it with any change to a value that travels.
 constexpr std::uint32_t kVersion = 1;
+constexpr std::size_t kChecksumBytes = Checksum::kDigits;
 
 Bytes checksum_of(ByteView bytes) {
   Checksum checksum;
@@ -18,6 +22,13 @@ Bytes checksum_of(ByteView bytes) {
   const std::string text = checksum.text();
   const ByteView digits = std::as_bytes(std::span(text));
   return {digits.begin(), digits.end()};
+}
+
+/// Faulting in small pages takes longer than filling them.
+void prefer_huge_pages(void* data, std::size_t count) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  if (std::align(kHugePage, kHugePage, data, count) != nullptr)
+    madvise(data, count / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
 }  // namespace
@@ -29,14 +40,27 @@ void Encoder::append(const void* data, std::size_t count) {
   bytes_.insert(bytes_.end(), first, first + count);
 }
 
+void Encoder::reserve(std::size_t count) {
+  bytes_.reserve(bytes_.size() + count + kChecksumBytes);
+  prefer_huge_pages(bytes_.data(), bytes_.capacity());
+}
+
 Bytes Encoder::seal() {
   const Bytes checksum = checksum_of(bytes_);
   append(checksum.data(), checksum.size());
   return std::exchange(*this, {}).bytes_;
 }
 
+Bytes encode_each(std::span<const ByteView> views) {
+  std::size_t count = 0;
+  for (const ByteView view : views) count += sizeof(Index) + view.size();
+  Encoder encoder;
+  encoder.reserve(count);
+  for (const ByteView view : views) encoder.put(view);
+  return encoder.seal();
+}
+
 Decoder::Decoder(ByteView message) : rest_(message) {
-  static const std::size_t kChecksumBytes = checksum_of({}).size();
   if (message.size() < kChecksumBytes) fail("is cut short");
   rest_ = message.first(message.size() - kChecksumBytes);
   if (!std::ranges::equal(checksum_of(rest_), message.last(kChecksumBytes)))

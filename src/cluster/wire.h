@@ -51,6 +51,8 @@ class Encoder {
   }
 
   Index size() const { return std::ssize(bytes_); }
+  /// Makes room for `count` more bytes, and for the checksum.
+  void reserve(std::size_t count);
   /// Ends the message, and starts another.
   Bytes seal();
 
@@ -129,6 +131,9 @@ Bytes encode(const T& value) {
   encoder.put(value);
   return encoder.seal();
 }
+
+/// One view after another, each to be read as a `ByteView`. They are copied just once.
+Bytes encode_each(std::span<const ByteView> views);
 
 template <typename T>
 T decode(ByteView message) {

@@ -9,8 +9,10 @@ namespace halfbyte {
 /// Fletcher's two running sums over bytes, modulo 2^64. It finds accidents, not forgeries.
 class Checksum {
  public:
+  static constexpr std::size_t kDigits = 32;
+
   void add(std::span<const std::byte> bytes);
-  /// 32 hexadecimal digits.
+  /// `kDigits` hexadecimal digits.
   std::string text() const;
 
  private:
