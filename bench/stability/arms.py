@@ -1,4 +1,4 @@
-"""What the study compares. An arm is a recipe in a regime; everything else is the same in every run."""
+"""What the study compares. An arm is a recipe in a regime; within a regime, all else is the same."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,6 @@ Settings = dict[str, object]
 COMMON: Settings = {
     "reward.function": "exact",
     "reward.workers": 1,
-    "rl.steps": 1000,
     "rl.prompts": 16,
     "rl.group": 8,
     "optimizer.lr": 1e-4,
@@ -18,6 +17,7 @@ COMMON: Settings = {
     "log.samples": 0,
     "log.progress": False,
     "run.save_model": False,
+    "run.save_minutes": 0.5,
     "run.keep_checkpoints": 1,
 }
 
@@ -40,11 +40,11 @@ RECIPES: dict[str, Settings] = {
     "mxfp8-quantized": {"preset": "mxfp8", "backward": "quantized"},
 }
 
-# A regime's settings, and its recipes. The others are compared with the first.
+# A regime's settings, and its recipes. Its learning rate is the lowest that broke its baseline in a pilot.
 REGIMES: dict[str, tuple[Settings, list[str]]] = {
     "fresh": ({}, list(RECIPES)),
     "stale": (
-        {"rl.max_staleness": 8, "engine.max_sequences": 1152},
+        {"rl.max_staleness": 8, "engine.max_sequences": 1152, "optimizer.lr": 6e-5},
         ["bf16", "full", "baseline", "sampler-only"],
     ),
     "sgd": ({"optimizer.kind": "sgd", "optimizer.lr": 0.03}, ["full", "no-dequantized"]),

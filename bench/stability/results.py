@@ -1,59 +1,77 @@
-"""Each arm's figures, and how they differ, seed by seed, from those of its regime's first arm."""
+"""Reads the study's finished runs, and works out the figures by which arms are compared."""
 
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
-from arms import REGIMES, Arm
-
-FIGURES = {"eval_after": "Held-out reward", "grad_spikes": "Spikes"}
+from arms import Arm
 
 
-def is_finished(run: Path) -> bool:
-    summary = run / "summary.json"
-    return summary.exists() and json.loads(summary.read_text())["finished"]
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    digits: int
+    margin: float
+    """The least difference that would matter."""
 
 
-def read(out: Path, arm: Arm, seeds: Sequence[int]) -> dict[int, dict[str, float]]:
-    runs = {seed: out / arm.name / str(seed) for seed in seeds}
-    return {s: json.loads((run / "summary.json").read_text()) for s, run in runs.items() if is_finished(run)}
+FINAL = Figure("Held-out reward", 3, 0.05)
+LEARNING = Figure("Mean training reward", 3, 0.05)
+SPIKES = Figure("Spikes", 1, 5)
+ROUGHNESS = Figure("Roughness", 3, 0.05)
+FIGURES = (FINAL, LEARNING, SPIKES, ROUGHNESS)
 
 
-def student_quantile(freedom: int, share: float = 0.975) -> float:
-    """With t = sqrt(freedom) tan(angle), the density is a power of the angle's cosine."""
-    step, angle, mass = 1e-5, 0.0, 0.5
-    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
-    while mass < share:
-        mass += scale * math.cos(angle + step / 2) ** (freedom - 1) * step
-        angle += step
-    return math.sqrt(freedom) * math.tan(angle)
+@dataclass(frozen=True)
+class Run:
+    figures: dict[Figure, float]
+    has_collapsed: bool
+    """It ended with less than half the held-out reward that it began with."""
+
+    rewards: list[float]
 
 
-def interval(differences: Sequence[float]) -> str:
-    """The mean, with Student's 95% interval."""
-    if (count := len(differences)) < 2:
-        return ""
-    mean, radius = fmean(differences), student_quantile(count - 1) * stdev(differences) / math.sqrt(count)
-    return f"{mean:+.3f} ({mean - radius:+.3f} to {mean + radius:+.3f})"
+Results = dict[Arm, dict[int, Run]]
+"""Each arm's finished runs, by seed."""
 
 
-def print_results(out: Path, arms: Sequence[Arm], seeds: Sequence[int]) -> None:
-    """A run has collapsed if it ends with less than half the held-out reward that it began with."""
-    columns = [
-        "Arm",
-        "Seeds",
-        "Collapsed",
-        *(name for title in FIGURES.values() for name in (title, "Difference")),
-    ]
-    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
-    for arm in arms:
-        control = Arm(arm.regime, REGIMES[arm.regime][1][0])
-        runs, controls = read(out, arm, seeds), {} if arm == control else read(out, control, seeds)
-        collapsed = sum(run["eval_after"] < run["eval_before"] / 2 for run in runs.values())
-        cells = [arm.name, f"{len(runs)} of {len(seeds)}", str(collapsed)]
-        for figure in FIGURES:
-            cells.append(f"{fmean(run[figure] for run in runs.values()):.3g}" if runs else "")
-            cells.append(interval([runs[s][figure] - controls[s][figure] for s in runs if s in controls]))
-        print("| " + " | ".join(cells) + " |")
+def folder_of(out: Path, arm: Arm, seed: int) -> Path:
+    return out / arm.name / str(seed)
+
+
+def is_finished(folder: Path, steps: int) -> bool:
+    if not (path := folder / "summary.json").exists():
+        return False
+    summary = json.loads(path.read_text())
+    return summary["finished"] and summary["steps"] == steps
+
+
+def roughness(norms: Sequence[float | None]) -> float:
+    """The mean change in the gradient norm's logarithm, between neighbouring steps that both have one."""
+    changes = [abs(math.log(now / before)) for before, now in pairwise(norms) if before and now]
+    return fmean(changes) if changes else math.nan
+
+
+def read_run(folder: Path) -> Run:
+    summary = json.loads((folder / "summary.json").read_text())
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    rows = [json.loads(line) for line in lines[: summary["steps"]]]
+    rewards = [row["reward"] for row in rows]
+    figures = {
+        FINAL: summary["eval_after"],
+        LEARNING: fmean(rewards),
+        SPIKES: summary["grad_spikes"],
+        ROUGHNESS: roughness([row["grad_norm"] for row in rows]),
+    }
+    return Run(figures, summary["eval_after"] < summary["eval_before"] / 2, rewards)
+
+
+def read_results(out: Path, arms: Sequence[Arm], seeds: Sequence[int], steps: int) -> Results:
+    return {
+        arm: {seed: read_run(run) for seed in seeds if is_finished(run := folder_of(out, arm, seed), steps)}
+        for arm in arms
+    }

@@ -1,7 +1,6 @@
-"""Makes one seed's data and starting model, which every arm shares: start.py FOLDER SEED DEVICE."""
+"""Makes one seed's data and starting model, which every arm shares."""
 
 import json
-import sys
 from pathlib import Path
 
 from halfbyte._config import load_config
@@ -22,9 +21,13 @@ SHAPE = {
 }
 
 
+def is_made(folder: Path) -> bool:
+    return (folder / "done").exists()
+
+
 def make_start(folder: Path, seed: int, device: str) -> None:
     """Supervised steps in BF16. `done` is written last."""
-    splits = make_splits(seed, DIGITS, training=32768)
+    splits = make_splits(seed, DIGITS, training=16384)
     for name, problems in splits._asdict().items():
         write_atomically(folder / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in problems))
     write_description(folder / "model", **SHAPE)
@@ -34,7 +37,3 @@ def make_start(folder: Path, seed: int, device: str) -> None:
     log = StepLog(folder / "warm_start.jsonl")
     steps = warm_start(load_config(None, flags, settings), splits, log, target=0.6, lr=1e-3)
     write_atomically(folder / "done", f"{steps}\n")
-
-
-if __name__ == "__main__":
-    make_start(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
