@@ -105,7 +105,8 @@ class Fleet:
 
     def _launch(self, kind: type, argument: object, **options: Any) -> _Member:
         room = {"num_cpus": self._resources.get("CPU", 0), "num_gpus": self._resources.get("GPU", 0)}
-        member = _Member(ray.remote(kind).options(**room, **options).remote(), kind is actors.Trainer)
+        actor = ray.remote(kind).options(**room, **options, enable_task_events=False).remote()
+        member = _Member(actor, kind is actors.Trainer)
         member.replies.append(member.actor.open.remote(halfbyte.__version__, argument))
         self._members.append(member)
         self._complaint_due = time.monotonic() + _SECONDS_BEFORE_A_WORD
