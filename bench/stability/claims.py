@@ -62,6 +62,15 @@ CLAIMS = [
     ),
 ]
 
+# These were chosen with the results in hand, so they carry less weight.
+AFTERTHOUGHTS = [
+    *(Claim(regime, "full", "no less", LEARNING, "bf16") for regime in ("fresh", "stale")),
+    *(Claim(regime, "baseline", "less", LEARNING, "full") for regime in ("fresh", "stale")),
+    *(Claim(regime, "sampler-only", "less", FINAL, "baseline") for regime in ("fresh", "stale")),
+    *(Claim(regime, "sampler-only", "more", SPIKES, "baseline") for regime in ("fresh", "stale")),
+    Claim("fresh", "pretraining", "more", SPIKES, "full"),
+]
+
 
 def student_quantile(freedom: int, share: float = 0.975) -> float:
     """With t = sqrt(freedom) tan(angle), the density is a power of the angle's cosine."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from claims import CLAIMS
+from claims import Claim
 from results import FIGURES, Results
 
 
@@ -23,9 +23,9 @@ def arms_table(results: Results) -> str:
     return table(["Arm", "Seeds", "Collapsed", *(figure.title for figure in FIGURES)], rows)
 
 
-def claims_table(results: Results) -> str:
+def claims_table(results: Results, claims: Sequence[Claim]) -> str:
     rows = []
-    for claim in CLAIMS:
+    for claim in claims:
         if difference := claim.difference(results):
             mean, low, high = (f"{value:+.{claim.figure.digits}f}" for value in difference)
             text = f"{claim.figure.title}: {claim.recipe} has {claim.relation} than {claim.other}"
