@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import signal
 import sys
 
@@ -10,6 +11,8 @@ import pytest
 import support
 from hosts import PORT, Hosts, wait_for
 from test_cluster import MANY_PROMPTS, assert_every_prompt_once
+
+import halfbyte as hb
 
 long = pytest.mark.skipif(os.environ.get("HALFBYTE_LONG") != "1", reason="takes minutes; set HALFBYTE_LONG=1")
 
@@ -174,6 +177,20 @@ def test_a_folder_that_the_trainers_cannot_see_is_refused(tiny_model, tmp_path):
         run = Run(hosts, tmp_path, *tiny_run(tiny_model, tmp_path), settings=CLUSTER, under=unshared)
         run.end(2)
     assert f"cannot see {run.out}" in run.log
+
+
+@long
+def test_a_trainer_that_cannot_write_leaves_the_last_good_checkpoint(tiny_model, tmp_path):
+    arguments = tiny_run(tiny_model, tmp_path, "--steps=10000", "--ray=local", "--trainers=2")
+    with Hosts(1) as hosts:
+        run = Run(hosts, tmp_path, *arguments, settings={"run.save_every": 2})
+        run.until(lambda: any(run.out.glob("checkpoints/*/manifest.json")), "a checkpoint")
+        resource.prlimit(run.pid_of("trainer"), resource.RLIMIT_FSIZE, (2**16,) * 2)
+        run.end(2)
+    newest = max(run.out.glob("checkpoints/*/manifest.json")).parent
+    assert "safetensors: cannot write it" in run.log and f"--resume continues from {newest}" in run.log
+    steps = run.steps() + 1
+    assert hb.train(out=run.out, resume=True, ray="", steps=steps)["steps"] == steps
 
 
 @long
