@@ -39,7 +39,9 @@ void bind_loop(nb::module_& module) {
       .def_prop_ro(
           "steps_taken",
           [](SharedLoop<RlLoop, Engine>& self) { return self.use(std::mem_fn(&RlLoop::steps_taken)); })
-      .def_prop_ro("is_updating", [](SharedLoop<RlLoop, Engine>& /*whose_steps_are_whole*/) { return false; })
+      .def_prop_ro(
+          "is_updating",
+          [](SharedLoop<RlLoop, Engine>& self) { return self.use(std::mem_fn(&RlLoop::is_updating)); })
       .def("restart_clock", locked<Engine>(&RlLoop::restart_clock))
       .def("start_saving", locked<Engine>(&RlLoop::start_saving))
       .def("is_saved", locked<Engine>(&RlLoop::is_saved), "wait"_a)

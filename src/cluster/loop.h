@@ -15,8 +15,7 @@ class ClusterLoop {
   Episodes& episodes() { return ledger_.episodes(); }
   int steps_taken() const { return ledger_.steps_taken(); }
   void restart_clock() { ledger_.restart_clock(); }
-  /// Whether a batch has been taken whose update has not been reported. Until it is, nothing can be saved.
-  bool is_updating() const { return batch_.has_value(); }
+  bool is_updating() const { return ledger_.is_updating(); }
 
   /// Each trainer writes its own state, before it takes the next batch.
   void start_saving(const std::filesystem::path& folder);

@@ -69,7 +69,7 @@ void Ledger::admit(Events& events) {
 }
 
 std::optional<TrainingBatch> Ledger::take_batch(Events& events) {
-  ensure(steps_taken_ == coordinator_.step(), "a batch was taken while another was open");
+  ensure(!is_updating(), "a batch was taken while another was open");
   const std::optional<Coordinator::Choice> choice = coordinator_.take_batch();
   if (!choice) return std::nullopt;
   const RlSettings& rl = settings_.rl;
@@ -130,7 +130,7 @@ void Ledger::close(const TrainingBatch& batch, const Effort& sampling, Metrics f
 }
 
 Ledger::Progress Ledger::progress() const {
-  ensure(steps_taken_ == coordinator_.step(), "a run was saved in the middle of a step");
+  ensure(!is_updating(), "a run was saved in the middle of a step");
   return {coordinator_.position(), spikes_};
 }
 

@@ -66,6 +66,8 @@ class Ledger {
   void close(const TrainingBatch& batch, const Effort& sampling, Metrics figures, Events& events);
 
   int steps_taken() const { return steps_taken_; }
+  /// Whether a batch has been taken and not closed. Until it is, nothing can be saved.
+  bool is_updating() const { return steps_taken_ != coordinator_.step(); }
   bool is_done() const { return steps_taken_ >= settings_.rl.steps; }
   /// Leaves the time since the last step, spent on an evaluation say, out of the next step's figures.
   void restart_clock() { clock_.lap(); }

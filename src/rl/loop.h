@@ -17,6 +17,8 @@ class RlLoop {
   /// Takes the caller's answers.
   Episodes& episodes() { return ledger_.episodes(); }
   int steps_taken() const { return ledger_.steps_taken(); }
+  /// Between calls of `step`, only after an update that failed.
+  bool is_updating() const { return ledger_.is_updating(); }
   void restart_clock() { ledger_.restart_clock(); }
 
   void start_saving(const std::filesystem::path& folder);

@@ -4,6 +4,7 @@ import shutil
 import signal
 
 import pytest
+from in_process import stand_in_for_ray
 from support import LOW_TOKENS, PROMPTS, SMALL_FLAGS, halfbyte, read_rows, train, untimed, weights, write_rows
 
 import halfbyte as hb
@@ -84,6 +85,34 @@ def test_a_signal_saves_and_exits(run, tmp_path, sent, status):
     assert "stopped after step 3 of 12" in result.stderr and "Traceback" not in result.stderr
     assert saved_steps(tmp_path / "run") == [3]
     assert not (tmp_path / "run" / "model").exists()
+
+
+@pytest.mark.parametrize("ray", ["", "local"])
+@pytest.mark.parametrize(
+    ("later", "settings", "message"),
+    [
+        ("none", {}, "the reward keeps failing"),
+        (1.0, {"algorithm.refill": True}, "groups whose rewards were all equal"),
+    ],
+)
+def test_an_error_saves_the_last_step_and_deletes_no_checkpoint(
+    tiny_model, tmp_path, monkeypatch, ray, later, settings, message
+):
+    stand_in_for_ray(monkeypatch)
+    calls = []
+
+    def reward(response, completion_ids):
+        calls.append(response)
+        return len(calls) if len(calls) <= 3 * 8 else later
+
+    train(tiny_model, tmp_path, steps=1)
+    settings = settings | {"run.keep_checkpoints": 1, "reward.workers": 1}
+    with pytest.raises(hb.InputError, match=message):
+        train(tiny_model, tmp_path, resume=True, steps=1000, reward=reward, ray=ray, set=settings)
+    last = len(read_rows(tmp_path / "metrics.jsonl"))
+    assert last >= 4 and saved_steps(tmp_path) == [1, last]
+    rows = train(tiny_model, tmp_path, resume=True, steps=last + 1)
+    assert len(rows) == last + 1 and saved_steps(tmp_path) == [last + 1]
 
 
 def test_a_failed_write_leaves_the_last_good_checkpoint(run, tmp_path):

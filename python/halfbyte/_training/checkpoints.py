@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from halfbyte._config import Config
@@ -14,7 +14,7 @@ from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
 from halfbyte._records import writing
 from halfbyte._training.folder import RunFolder
-from halfbyte._venue import Loop, Venue
+from halfbyte._venue import Loop, TrainerLost, Venue
 
 _log = logging.getLogger("halfbyte")
 
@@ -88,12 +88,21 @@ class Saver:
             self._loop.start_saving(path)
         self._last_step, self._last_time, self._is_writing = step, time.monotonic(), True
 
-    def settle(self, *, wait: bool) -> None:
+    def salvage(self) -> None:
+        """Tries to save after an error. It keeps every older checkpoint: the weights may be at fault."""
+        before = saved_checkpoints(self._folder)
+        with suppress(InputError, TrainerLost):
+            self.save()
+            self.settle(wait=True, prune=False)
+        if (saved := saved_checkpoints(self._folder)) != before:
+            _log.warning(f"saved {saved[-1]}, for --resume; delete it if its weights caused the error below")
+
+    def settle(self, *, wait: bool, prune: bool = True) -> None:
         if not self._is_writing:
             return
         with self._cleaning_up():
             self._is_writing = not self._loop.is_saved(wait)
-        if not self._is_writing:
+        if prune and not self._is_writing:
             for path in saved_checkpoints(self._folder)[: -self._settings.keep_checkpoints]:
                 with writing(path):
                     (path / _MANIFEST).unlink()  # First, so that a half-deleted one does not look whole.

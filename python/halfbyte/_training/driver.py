@@ -134,6 +134,9 @@ class _Driver:
             except (InputError, TrainerLost) as unsaved:
                 if str(error) in str(unsaved):  # The same failure, with what became of the checkpoint.
                     raise unsaved from None
+            else:
+                if step == self._loop.steps_taken and not self._loop.is_updating:
+                    self._saver.salvage()
             raise
 
     def finish(self, notes: Mapping[str, Any]) -> dict[str, Any]:

@@ -95,5 +95,6 @@ class Exchange:
             self._judge.start(self.groups[wanted.ticket])
         for turn in events.turns:
             self._judge.take_turn(self.groups[turn.ticket], turn)
-        self._judge.poll(_IDLE_SECONDS if events.idle else 0.0)
+        if events.update is None:  # The caller must get to record an update, though the judge has failed.
+            self._judge.poll(_IDLE_SECONDS if events.idle else 0.0)
         return events
