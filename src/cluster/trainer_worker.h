@@ -9,7 +9,7 @@
 namespace halfbyte {
 
 /// One of a cluster's trainers. A task may take minutes and wait for other ranks, so it runs on a thread of
-/// its own. Every call returns within a second, which lets the driver tell a slow trainer from a lost one.
+/// its own. Every call returns in about a second, which lets the driver tell a slow trainer from a lost one.
 class TrainerWorker {
  public:
   /// `nccl_library` is opened only on a GPU.

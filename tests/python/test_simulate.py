@@ -170,6 +170,34 @@ def test_search_prints_a_run_config_that_nothing_stable_beats(tmp_path):
     assert pinned["recipe"] == tomllib.loads(pinned["config"])["recipe"]["preset"] == "bf16"
 
 
+def test_search_keeps_the_rest_of_a_run_file(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B_A3B))
+    text = """
+        data = {source = "prompts.jsonl", template_args = {enable_thinking = false}}
+        reward = {function = ["math", "mine.py:brief"], weights = [1, 0.1]}
+        eval = {source = "held-out.jsonl", temperature = 0.5}
+        run = {save_every = 7}
+        log = {tensorboard = true}
+        optimizer = {lr = 2e-6}
+        cluster = {address = "auto", samplers = 4, trainers = 8, timeout = 9}
+    """
+    (tmp_path / "run.toml").write_text(text)
+    flags = ["--search", "--steps=3", f"--model={tmp_path / 'config.json'}"]
+    result = halfbyte("simulate", tmp_path / "run.toml", *flags)
+    printed = tomllib.loads(result.stdout)
+    assert printed["model"] == {"path": str(tmp_path)}, result.stderr
+    for name, section in tomllib.loads(text).items():
+        assert printed[name] == section
+
+
+@pytest.mark.parametrize(("flag", "value"), [("sync_every", 2), ("max_staleness", 1)])
+def test_search_fits_what_it_varies_to_what_a_flag_pins(tmp_path, flag, value):
+    (tmp_path / "run.toml").write_text("[rl]\nsync_every = 4\n")
+    flags = ["--search", "--steps=3", "--json", f"--{flag.replace('_', '-')}={value}"]
+    found = json.loads(halfbyte("simulate", tmp_path / "run.toml", *flags).stdout)
+    assert found[flag] == value and found["sync_every"] <= found["max_staleness"] + 1
+
+
 @pytest.mark.parametrize(("card", "gib"), [("h100", 79), ("h200", 139)])
 def test_trainers_are_the_engines_own_where_those_fit(tmp_path, card, gib):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B_A3B))

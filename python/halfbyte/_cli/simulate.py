@@ -13,6 +13,9 @@ from halfbyte._errors import InputError
 Count = int | None
 Amount = float | None
 
+# What a search varies must start from values that suit whatever is pinned. It tries no higher bound.
+_ROOMY_BOUND = 16
+
 
 def command(
     run_file: options.RunFile = None,
@@ -72,9 +75,13 @@ def command(
     }
     load = {"prompt_tokens": prompt_tokens, "median_length": median_length, "sigma": sigma}
     given = read_layers(run_file, flags, set or ())
+    pinned = given[1] | given[2]  # By flags, but not by the file.
+    if search and "rl.max_staleness" not in pinned:
+        given.append({"rl.max_staleness": _ROOMY_BOUND})
+    if search and "rl.sync_every" not in pinned:
+        given.append({"rl.sync_every": 1})
     study = Study.build(given, machine | load, layers)
     if search:
-        pinned = [*given[1], *given[2]]  # By flags, but not by the file.
         study = study.search(
             recipe=not any(key.startswith("recipe.") for key in pinned),
             max_staleness="rl.max_staleness" not in pinned,

@@ -1,12 +1,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
 from halfbyte._bench.subject import Subject
 from halfbyte._config import Config
-from halfbyte._config.config import NATIVE_DEFAULTS, native_settings
+from halfbyte._config.config import Sections, native_settings
 from halfbyte._config.files import to_toml
 from halfbyte._config.layers import Layer, build_config, merge
 from halfbyte._errors import InputError
@@ -76,7 +77,7 @@ class Study:
         """The fastest stable setting. Each flag lets that setting vary."""
         for candidate in self.scenario().explore(recipe, max_staleness, sync_every):
             if candidate.is_best:
-                sections = json.loads(candidate.settings.to_json()) | {"model": vars(self.config.model)}
+                sections = _sections_of(self.config) | json.loads(candidate.settings.to_json())
                 return Study(self.name, self.shape, Config.build(sections), self.setup)
         raise InputError(
             "none of the settings tried is stable; leave --recipe and --max-staleness to the search"
@@ -84,19 +85,26 @@ class Study:
 
     def run_config(self) -> str:
         """TOML for `halfbyte train`: what a search may change, and whatever else is not the default."""
-        native = self.config.native
-        presets = {name: {"preset": native[name]["preset"]} for name in ("recipe", "algorithm")}
-        implied = json.loads(native_settings(presets).to_json())
+        own, defaults = _sections_of(self.config), _sections_of(Config.build({}))
+        presets = {name: {"preset": own[name]["preset"]} for name in ("recipe", "algorithm")}
+        implied = defaults | json.loads(native_settings(presets).to_json())
         always = ("recipe.preset", "rl.max_staleness", "rl.sync_every")
-        sections = {"model": {"path": str(self.config.model.path or f"Qwen/{self.name}")}}
-        for name, section in native.items():
-            kept = {
+        sections: Sections = {"model": {}}
+        for name, section in own.items():
+            sections[name] = {
                 key: value
                 for key, value in section.items()
-                if f"{name}.{key}" in always
-                or value != (NATIVE_DEFAULTS if key == "preset" else implied)[name][key]
+                if f"{name}.{key}" in always or value != (defaults if key == "preset" else implied)[name][key]
             }
-            sections |= {name: kept} if kept else {}
+        model = str(self.config.model.path or f"Qwen/{self.name}")
+        sections["model"]["path"] = str(Path(model).parent) if Path(model).is_file() else model
         if self.setup["samplers"]:
-            sections["cluster"] = {name: self.setup[name] for name in _WORKERS}
-        return to_toml(sections)
+            sections["cluster"] |= {name: self.setup[name] for name in _WORKERS}
+        else:
+            sections["cluster"] = {}
+        return to_toml({name: section for name, section in sections.items() if section})
+
+
+def _sections_of(config: Config) -> Sections:
+    """What `[eval]` would take from other sections stays unset."""
+    return config.sections() | {"eval": dict(vars(config.eval))}
