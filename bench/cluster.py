@@ -72,7 +72,7 @@ class Run(contextlib.AbstractContextManager):
         command = [*ISOLATED, sys.executable, "-m", "halfbyte", "train", *flags, *settings, f"--out={out}"]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log)
-        self._family = [self._process.pid]
+        self._family = {self._process.pid}
 
     def __exit__(self, *_: object) -> None:
         self._signal(signal.SIGCONT)
@@ -89,7 +89,7 @@ class Run(contextlib.AbstractContextManager):
             time.sleep(POLL_SECONDS)
         self._signal(signal.SIGSTOP)
         seconds = time.monotonic() - started
-        self._family = family_of(self._process.pid)
+        self._family.update(family_of(self._process.pid))
         self._signal(signal.SIGSTOP)
         return seconds
 
@@ -137,6 +137,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Else the runs would stay stopped for ever.
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     on_ray = ["--ray=local", f"--samplers={arguments.samplers}", f"--trainers={arguments.trainers}"]
 
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:

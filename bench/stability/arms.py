@@ -40,7 +40,7 @@ RECIPES: dict[str, Settings] = {
     "mxfp8-quantized": {"preset": "mxfp8", "backward": "quantized"},
 }
 
-# A regime's settings, and its recipes. Its learning rate is the lowest that broke its baseline in a pilot.
+# A regime's settings, and its recipes. Its learning rate is where its baseline arms failed in a pilot.
 REGIMES: dict[str, tuple[Settings, list[str]]] = {
     "fresh": ({}, list(RECIPES)),
     "stale": (

@@ -68,6 +68,7 @@ AFTERTHOUGHTS = [
     *(Claim(regime, "baseline", "less", LEARNING, "full") for regime in ("fresh", "stale")),
     *(Claim(regime, "sampler-only", "less", FINAL, "baseline") for regime in ("fresh", "stale")),
     *(Claim(regime, "sampler-only", "more", SPIKES, "baseline") for regime in ("fresh", "stale")),
+    *(Claim(regime, "sampler-only", "more", SPIKES, "full") for regime in ("fresh", "stale")),
     Claim("fresh", "pretraining", "more", SPIKES, "full"),
 ]
 
