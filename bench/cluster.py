@@ -71,7 +71,8 @@ class Run(contextlib.AbstractContextManager):
         settings = [f"--set={setting}" for setting in UNSAVED]
         command = [*ISOLATED, sys.executable, "-m", "halfbyte", "train", *flags, *settings, f"--out={out}"]
         with self._log.open("w") as log:
-            self._process = subprocess.Popen(command, stdout=log, stderr=log)
+            # In the shell's session, a stopped process is hung up on when that shell ends, nohup or not.
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         self._family = {self._process.pid}
 
     def __exit__(self, *_: object) -> None:
@@ -84,8 +85,8 @@ class Run(contextlib.AbstractContextManager):
         size, started = self._logged_bytes(), time.monotonic()
         self._signal(signal.SIGCONT)
         while self._logged_bytes() == size:
-            if self._process.poll() is not None:
-                sys.exit(self._log.read_text())
+            if (status := self._process.poll()) is not None:
+                sys.exit(f"{self._log.read_text()}The run ended early, with status {status}")
             time.sleep(POLL_SECONDS)
         self._signal(signal.SIGSTOP)
         seconds = time.monotonic() - started
@@ -138,7 +139,8 @@ def main() -> None:
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
     for number in (signal.SIGTERM, signal.SIGHUP):  # Else the runs would stay stopped for ever.
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     on_ray = ["--ray=local", f"--samplers={arguments.samplers}", f"--trainers={arguments.trainers}"]
 
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
