@@ -140,18 +140,16 @@ std::vector<Candidate> explore(const Scenario& scenario, Freedom freedom) {
   std::exception_ptr refusal;
   std::optional<Placement> placement;
   std::optional<std::string> preset;
-  bool is_too_large = false;
   for (const Settings& settings : all) {
     // A recipe's first setting takes the least memory, and a refusal is slow to word.
     const bool is_first = std::exchange(preset, settings.recipe.preset) != settings.recipe.preset;
-    if (is_too_large && !is_first) continue;
-    is_too_large = is_first;
+    if (!is_first && !placement) continue;
+    if (is_first) placement.reset();
     const Scenario own{scenario.config, settings, scenario.setup};
     try {
       own.check();
       const Model model(own.config, settings.recipe);
-      if (is_first || !placement || own.takes_turns()) placement.emplace(own, model);
-      is_too_large = false;
+      if (!placement || own.takes_turns()) placement = Placement(own, model);
       const Run timing = run(own, model, *placement);
       const Stability stability(model, timing, settings.rl.seed);
       const double speed = timing.tokens_per_second();
