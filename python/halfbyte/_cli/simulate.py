@@ -14,7 +14,7 @@ Count = int | None
 Amount = float | None
 
 # What a search varies must start from values that suit whatever is pinned. It tries no higher bound.
-_ROOMY_BOUND = 16
+_SEARCH_START = {"rl.max_staleness": 16, "rl.sync_every": 1}
 
 
 def command(
@@ -76,10 +76,8 @@ def command(
     load = {"prompt_tokens": prompt_tokens, "median_length": median_length, "sigma": sigma}
     given = read_layers(run_file, flags, set or ())
     pinned = given[1] | given[2]  # By flags, but not by the file.
-    if search and "rl.max_staleness" not in pinned:
-        given.append({"rl.max_staleness": _ROOMY_BOUND})
-    if search and "rl.sync_every" not in pinned:
-        given.append({"rl.sync_every": 1})
+    if search:
+        given.append({key: value for key, value in _SEARCH_START.items() if key not in pinned})
     study = Study.build(given, machine | load, layers)
     if search:
         study = study.search(
