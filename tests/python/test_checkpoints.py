@@ -1,3 +1,4 @@
+import errno
 import os
 import resource
 import shutil
@@ -8,6 +9,7 @@ from in_process import stand_in_for_ray
 from support import LOW_TOKENS, PROMPTS, SMALL_FLAGS, halfbyte, read_rows, train, untimed, weights, write_rows
 
 import halfbyte as hb
+from halfbyte._model import ModelFiles
 from halfbyte._training.folder import RunFolder
 
 # Signals the run that started this worker, on the completion that the test names, and grades as usual.
@@ -128,6 +130,25 @@ def test_a_failed_write_leaves_the_last_good_checkpoint(run, tmp_path):
     assert "state.safetensors: cannot write it" in result.stderr and "step-000002" in result.stderr
     assert saved_steps(out) == [2]
     assert hb.train(out=out, resume=True, steps=3)["steps"] == 3
+
+
+@pytest.mark.parametrize(("failures", "saved"), [(1, [1, 2]), (2, [1])])
+def test_a_failed_write_names_the_checkpoint_that_a_resume_takes(
+    tiny_model, tmp_path, monkeypatch, failures, saved
+):
+    train(tiny_model, tmp_path, steps=1)
+    errors = [OSError(errno.ENOSPC, "No space left on device")] * failures
+    copy_tokenizer = ModelFiles.copy_tokenizer
+
+    def fail_at_first(files, destination):
+        if errors:
+            raise errors.pop()
+        copy_tokenizer(files, destination)
+
+    monkeypatch.setattr(ModelFiles, "copy_tokenizer", fail_at_first)
+    with pytest.raises(hb.InputError, match=rf"No space left.*\n--resume continues from .*0{saved[-1]}$"):
+        train(tiny_model, tmp_path, resume=True, save_every=1)
+    assert saved_steps(tmp_path) == saved
 
 
 @pytest.mark.parametrize("name", ["state.safetensors", "manifest.json"])

@@ -69,6 +69,7 @@ class Saver:
         self._last_step = loop.steps_taken
         self._last_time = time.monotonic()
         self._is_writing = False
+        self._failure: InputError | None = None
 
     def save_if_due(self, step: int) -> None:
         every, minutes = self._settings.save_every, self._settings.save_minutes
@@ -90,12 +91,15 @@ class Saver:
 
     def salvage(self) -> None:
         """Tries to save after an error. It keeps every older checkpoint: the weights may be at fault."""
-        before = saved_checkpoints(self._folder)
+        before, failure = saved_checkpoints(self._folder), self._failure
         with suppress(InputError, TrainerLost):
             self.save()
             self.settle(wait=True, prune=False)
-        if (saved := saved_checkpoints(self._folder)) != before:
-            _log.warning(f"saved {saved[-1]}, for --resume; delete it if its weights caused the error below")
+        if (saved := saved_checkpoints(self._folder)) == before:
+            return
+        if failure:  # Its message named an older checkpoint.
+            raise self._explain(failure) from None
+        _log.warning(f"saved {saved[-1]}, for --resume; delete it if its weights caused the error below")
 
     def settle(self, *, wait: bool, prune: bool = True) -> None:
         if not self._is_writing:
@@ -113,11 +117,14 @@ class Saver:
         try:
             yield
         except InputError as error:
-            self._is_writing = False
+            self._is_writing, self._failure = False, error
             remove_unfinished(self._folder)
-            saved = saved_checkpoints(self._folder)
-            state = f"--resume continues from {saved[-1]}" if saved else "there is no earlier checkpoint"
-            raise InputError(f"the checkpoint was not saved: {error}\n{state}") from None
+            raise self._explain(error) from None
+
+    def _explain(self, failure: InputError) -> InputError:
+        saved = saved_checkpoints(self._folder)
+        state = f"--resume continues from {saved[-1]}" if saved else "there is no earlier checkpoint"
+        return InputError(f"saving a checkpoint failed: {failure}\n{state}")
 
 
 def _attempts(folder: RunFolder) -> list[Path]:
