@@ -31,6 +31,7 @@ endif()
 find_package(Threads REQUIRED)
 include(cmake/json.cmake)
 include(cmake/cuda.cmake)
+include(cmake/unity.cmake)
 
 add_subdirectory(src)
 if(SKBUILD)

@@ -5,6 +5,10 @@ JOBS ?= $(shell nproc)
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# CMake and pip would call one compiler by two names, and ccache would then share nothing between their builds.
+ifeq ($(origin CXX),default)
+export CXX := c++
+endif
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER := ccache

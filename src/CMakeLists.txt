@@ -12,6 +12,7 @@ list(FILTER sources EXCLUDE REGEX thread_pool)
 
 add_library(halfbyte SHARED ${sources})
 add_library(halfbyte::halfbyte ALIAS halfbyte)
+halfbyte_unite_folders(halfbyte ${sources})
 target_compile_features(halfbyte PUBLIC cxx_std_20)
 target_include_directories(halfbyte PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)

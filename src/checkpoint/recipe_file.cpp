@@ -7,12 +7,12 @@ namespace halfbyte {
 namespace {
 
 constexpr const char* kName = "halfbyte.json";
-constexpr int kVersion = 1;
+constexpr int kRecipeVersion = 1;
 
 }  // namespace
 
 void write_recipe_file(const std::filesystem::path& folder, const Recipe& recipe) {
-  const Json document = {{"format_version", kVersion},
+  const Json document = {{"format_version", kRecipeVersion},
                          {"recipe", Json::parse(Settings{.recipe = recipe}.to_json())["recipe"]}};
   write_text(folder / kName, document.dump(2) + "\n");
 }
@@ -21,7 +21,7 @@ std::optional<Recipe> read_recipe_file(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / kName;
   if (!std::filesystem::exists(path)) return std::nullopt;
   Json document = read_json_object(path);
-  check_format_version(document, kVersion, path);
+  check_format_version(document, kRecipeVersion, path);
   try {
     return Settings::from_json(Json{{"recipe", document["recipe"]}}.dump()).recipe;
   } catch (const InputError& error) {

@@ -17,8 +17,7 @@ namespace {
 
 constexpr const char* kManifest = "manifest.json";
 /// A checkpoint of one part is written as version 1, which is all that it needs.
-constexpr int kVersion = 2;
-constexpr Index kPieceBytes = Index{1} << 24;
+constexpr int kManifestVersion = 2;
 
 using Bytes = std::span<const std::byte>;
 /// Gives `count` bytes of a tensor, from `first` on.
@@ -71,7 +70,7 @@ Json write_part(const std::filesystem::path& folder, int part, const std::vector
 
 Json read_manifest(const std::filesystem::path& path) {
   Json manifest = read_json_object(path);
-  check_format_version(manifest, kVersion, path);
+  check_format_version(manifest, kManifestVersion, path);
   const Json stated = manifest["checksum"];
   manifest.erase("checksum");
   require(
@@ -95,7 +94,7 @@ void write_manifest(const std::filesystem::path& folder, const Json& tensors, co
   const bool has_parts =
       std::any_of(tensors.begin(), tensors.end(), [](const Json& entry) { return entry.contains("part"); });
   Json manifest = {
-      {"format_version", has_parts ? kVersion : 1}, {"progress", progress}, {"tensors", tensors}};
+      {"format_version", has_parts ? kManifestVersion : 1}, {"progress", progress}, {"tensors", tensors}};
   manifest["checksum"] = checksum_of(manifest);
   write_text(folder / kManifest, manifest.dump(1) + "\n");
 }

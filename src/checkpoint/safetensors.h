@@ -11,6 +11,9 @@
 
 namespace halfbyte {
 
+/// A large tensor goes between a device and its file in pieces of about this size.
+inline constexpr Index kPieceBytes = Index{1} << 24;
+
 struct TensorInfo {
   std::string name;
   std::string dtype;  ///< As the format spells it: "F32", "BF16", "U8", ...

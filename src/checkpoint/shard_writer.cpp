@@ -10,11 +10,6 @@
 #include "core/json.h"
 
 namespace halfbyte {
-namespace {
-
-constexpr Index kPieceBytes = Index{1} << 24;
-
-}  // namespace
 
 ShardWriter::ShardWriter(std::filesystem::path folder, std::span<const TensorInfo> tensors, Index shard_bytes)
     : folder_(std::move(folder)), shards_(1) {

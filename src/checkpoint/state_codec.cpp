@@ -19,7 +19,6 @@ struct Encoding {
 
 constexpr std::array kEncodings = {Encoding{"f24", ".high", ".low"}, Encoding{"mxfp8", ".codes", ".scales"},
                                    Encoding{"factored", ".rows", ".columns"}};
-constexpr Index kPieceBytes = Index{1} << 24;
 
 std::string state_of(const std::string& tensor) {
   return encoding_of(tensor) == "f32" ? tensor : tensor.substr(0, tensor.rfind('.'));

@@ -10,8 +10,19 @@ target_compile_definitions(halfbyte_tests PRIVATE HALFBYTE_SOURCE_DIR="${PROJECT
 target_link_libraries(halfbyte_tests PRIVATE
   halfbyte nlohmann_json::nlohmann_json ${GTEST_MAIN_ARCHIVE} ${GTEST_ARCHIVE} Threads::Threads)
 
-# Test bodies are large and do little arithmetic; the references in support/ keep the build type's level.
+# Test bodies are large and do little arithmetic; the references in support/ do much.
+set(references ${sources})
+list(FILTER references INCLUDE REGEX /support/)
 list(FILTER sources EXCLUDE REGEX /support/)
-set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O1)
+halfbyte_unite_folders(halfbyte_tests ${sources})
+target_compile_options(halfbyte_tests PRIVATE -O1)
+set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
-add_test(NAME halfbyte_tests COMMAND halfbyte_tests --gtest_brief=1)
+# In shards, for `ctest --parallel`.
+set(shards 8)
+foreach(shard RANGE 1 ${shards})
+  math(EXPR index "${shard} - 1")
+  add_test(NAME halfbyte_tests.${shard} COMMAND halfbyte_tests --gtest_brief=1)
+  set_tests_properties(halfbyte_tests.${shard} PROPERTIES
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
+endforeach()

@@ -18,9 +18,9 @@ struct RouteShape {
   bool has_shared;
 };
 
-constexpr RouteShape kShapes[] = {{1, 2, 1, false},   {5, 4, 4, true},      {33, 8, 2, false},
-                                  {70, 60, 4, true},  {600, 128, 8, false}, {3, 256, 8, false},
-                                  {2100, 8, 2, false}};
+constexpr RouteShape kRouteShapes[] = {{1, 2, 1, false},   {5, 4, 4, true},      {33, 8, 2, false},
+                                       {70, 60, 4, true},  {600, 128, 8, false}, {3, 256, 8, false},
+                                       {2100, 8, 2, false}};
 
 Route make_route(Device& device, const RouteShape& shape, const Values& logits, bool renormalize) {
   return {.logits = device.activation(DType::kF32, logits),
@@ -86,7 +86,7 @@ void expect_dispatch(Device& device, const std::string& name, const Route& op, c
 using ExpertsTest = DeviceTest;
 
 TEST_P(ExpertsTest, Route) {
-  for (const RouteShape& shape : kShapes) {
+  for (const RouteShape& shape : kRouteShapes) {
     for (const auto& [renormalize, replays] :
          {std::pair{false, false}, {true, false}, {false, true}, {true, true}}) {
       const std::string name =
@@ -139,7 +139,7 @@ TEST_P(ExpertsTest, RoutesAreValidWhateverTheLogits) {
 
 TEST_P(ExpertsTest, RouteBackward) {
   constexpr double kStep = 1e-6;
-  for (RouteShape shape : kShapes) {
+  for (RouteShape shape : kRouteShapes) {
     shape.tokens = std::min<Index>(shape.tokens, 70);
     for (const bool renormalize : {false, true}) {
       const Values logits = random_logits(shape);

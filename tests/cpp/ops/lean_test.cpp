@@ -17,7 +17,7 @@ constexpr Leanness kOptions[] = {{.gradients = true},
                                  {.second_moment = true},
                                  {true, true, true, true}};
 
-std::string name_of(const Leanness& lean) {
+std::string describe_leanness(const Leanness& lean) {
   return concat("gradients ", lean.gradients, ", first ", lean.first_moment, ", masters ", lean.masters,
                 ", second ", lean.second_moment);
 }
@@ -93,7 +93,7 @@ TEST_P(LeanTest, SmallUpdatesDoNotRoundAway) {
     for (int step = 1; step <= 1000; ++step) subject.step(step);
     const std::vector<float> masters = subject.read(subject.state().master);
     EXPECT_NEAR(std::accumulate(masters.begin(), masters.end(), 0.0) / parameter.size(), 0.999, 2e-5)
-        << name_of(lean);
+        << describe_leanness(lean);
   }
 }
 
@@ -136,14 +136,14 @@ TEST_P(LeanTest, FollowsAdamWOverAThousandNoisySteps) {
     double along = 0;
     double own = 0;
     for (std::size_t i = 0; i < size; ++i) {
-      ASSERT_EQ(left[i], lean.gradients ? round_to_bf16(masters[i]) : masters[i]) << name_of(lean);
+      ASSERT_EQ(left[i], lean.gradients ? round_to_bf16(masters[i]) : masters[i]) << describe_leanness(lean);
       along += (masters[i] - start[i]) * expected[i];
       own += std::pow(masters[i] - start[i], 2);
     }
     const double reference = std::inner_product(expected.begin(), expected.end(), expected.begin(), 0.0);
-    RecordProperty("cosine with " + name_of(lean), concat(along / std::sqrt(own * reference)));
-    EXPECT_GT(along / std::sqrt(own * reference), 0.95) << name_of(lean);
-    EXPECT_NEAR(along / reference, 1, 0.05) << name_of(lean);
+    RecordProperty("cosine with " + describe_leanness(lean), concat(along / std::sqrt(own * reference)));
+    EXPECT_GT(along / std::sqrt(own * reference), 0.95) << describe_leanness(lean);
+    EXPECT_NEAR(along / reference, 1, 0.05) << describe_leanness(lean);
   }
 }
 

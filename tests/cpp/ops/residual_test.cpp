@@ -6,7 +6,7 @@
 namespace halfbyte::test {
 namespace {
 
-constexpr float kEpsilon = 1e-2F;
+constexpr float kResidualEpsilon = 1e-2F;
 
 struct BranchShape {
   Index tokens;
@@ -16,7 +16,7 @@ struct BranchShape {
   bool is_weighted;
 };
 
-constexpr BranchShape kShapes[] = {
+constexpr BranchShape kBranchShapes[] = {
     {1, 8, 0, true, false},   {3, 72, 1, false, true},  {33, 128, 2, false, true}, {70, 576, 0, true, false},
     {5, 2048, 8, true, true}, {600, 64, 2, true, true}, {37, 96, 3, true, false},  {2, 5128, 2, false, true}};
 
@@ -63,25 +63,26 @@ using ResidualTest = DeviceTest;
 
 TEST_P(ResidualTest, AddNorm) {
   for (const DType type : device().activation_types()) {
-    for (const BranchShape& shape : kShapes) {
+    for (const BranchShape& shape : kBranchShapes) {
       const BranchCase added(device(), type, shape);
       const Values residual = uneven(shape.tokens, shape.hidden, 6);
       const Values weight = normal(1, shape.hidden, 7);
       AddNorm op{.residual = device().activation(type, residual),
                  .weight = device().table(DType::kF32, weight),
-                 .epsilon = kEpsilon,
+                 .epsilon = kResidualEpsilon,
                  .sum = device().activation(type, shape.tokens, shape.hidden),
                  .y = device().activation(type, shape.tokens, shape.hidden)};
       device().run(op);
-      expect_close(added.name + "y with no branch", device().read(op.y), rms_norm(residual, weight, kEpsilon),
-                   stored_as(type));
+      expect_close(added.name + "y with no branch", device().read(op.y),
+                   rms_norm(residual, weight, kResidualEpsilon), stored_as(type));
 
       op.branch = added.branch;
       if (shape.tokens % 2 == 1) op.sum = op.residual;
       device().run(op);
       const Values sum = device().read(op.sum);
       expect_close(added.name + "sum", sum, residual + added.sum, stored_as(type));
-      expect_close(added.name + "y", device().read(op.y), rms_norm(sum, weight, kEpsilon), stored_as(type));
+      expect_close(added.name + "y", device().read(op.y), rms_norm(sum, weight, kResidualEpsilon),
+                   stored_as(type));
     }
   }
 }
@@ -93,7 +94,7 @@ TEST_P(ResidualTest, AddNormQuantizesItsRoundedResult) {
       const AddNorm op{.residual = device().activation(DType::kBf16, uneven(tokens, hidden, 1)),
                        .branch = {.direct = device().activation(DType::kBf16, uneven(tokens, hidden, 2))},
                        .weight = device().table(DType::kF32, normal(1, hidden, 3)),
-                       .epsilon = kEpsilon,
+                       .epsilon = kResidualEpsilon,
                        .sum = device().activation(DType::kBf16, tokens, hidden),
                        .y = device().activation(DType::kBf16, tokens, hidden),
                        .quantized = device().quantized_rows(quantizer, tokens, hidden)};
@@ -106,17 +107,17 @@ TEST_P(ResidualTest, AddNormQuantizesItsRoundedResult) {
 
 TEST_P(ResidualTest, NormBackward) {
   for (const DType type : device().activation_types()) {
-    for (const BranchShape& shape : kShapes) {
+    for (const BranchShape& shape : kBranchShapes) {
       const BranchCase d_y(device(), type, shape);
       const Values sum = uneven(shape.tokens, shape.hidden, 6);
       const Values weight = normal(1, shape.hidden, 7);
       const Values d_sum = normal(shape.tokens, shape.hidden, 8);
       const Values d_weight = normal(1, shape.hidden, 9);
       const NormBackward op{
-          d_y.branch, device().activation(type, sum),   device().table(DType::kF32, weight),
-          kEpsilon,   device().activation(type, d_sum), device().table(DType::kF32, d_weight)};
+          d_y.branch,       device().activation(type, sum),   device().table(DType::kF32, weight),
+          kResidualEpsilon, device().activation(type, d_sum), device().table(DType::kF32, d_weight)};
       device().run(op);
-      const NormGradients expected = rms_norm_backward(sum, weight, kEpsilon, d_y.sum);
+      const NormGradients expected = rms_norm_backward(sum, weight, kResidualEpsilon, d_y.sum);
       expect_close(d_y.name + "d_sum", device().read(op.d_sum), d_sum + expected.d_x, stored_as(type));
       expect_close(d_y.name + "d_weight", device().read(op.d_weight), d_weight + expected.d_weight,
                    stored_as(DType::kF32));
@@ -126,7 +127,7 @@ TEST_P(ResidualTest, NormBackward) {
 
 TEST_P(ResidualTest, BranchBackward) {
   for (const DType type : device().activation_types()) {
-    for (const BranchShape& shape : kShapes) {
+    for (const BranchShape& shape : kBranchShapes) {
       if (shape.top_k == 0 || !shape.is_weighted) continue;
       const BranchCase added(device(), type, shape);
       const Values d_sum = normal(shape.tokens, shape.hidden, 6);

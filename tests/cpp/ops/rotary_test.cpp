@@ -6,8 +6,8 @@
 namespace halfbyte::test {
 namespace {
 
-constexpr float kEpsilon = 1e-3F;
-constexpr AttentionShape kShapes[] = {{1, 1, 16}, {4, 2, 32}, {9, 3, 64}, {7, 1, 128}, {2, 2, 80}};
+constexpr float kHeadEpsilon = 1e-3F;
+constexpr AttentionShape kHeadShapes[] = {{1, 1, 16}, {4, 2, 32}, {9, 3, 64}, {7, 1, 128}, {2, 2, 80}};
 
 /// Rotates [tokens, head_dim], or with a `direction` of -1 applies the transpose.
 Values rotated(const Values& x, const Values& rotary, double direction) {
@@ -35,7 +35,7 @@ struct RotaryCase {
            .rotary = device.activation(DType::kF32, rotary),
            .query_norm = normalizes ? device.table(DType::kF32, norms[0]) : Tensor{},
            .key_norm = normalizes ? device.table(DType::kF32, norms[1]) : Tensor{},
-           .epsilon = kEpsilon,
+           .epsilon = kHeadEpsilon,
            .queries = device.activation(type, tokens, shape.query_width()),
            .kv = device.kv_store(type, tokens, shape)} {}
 
@@ -50,13 +50,14 @@ using RotaryTest = DeviceTest;
 
 TEST_P(RotaryTest, StagesPositionsAndSlots) {
   const Batch paged{{7, 8, 9, 5}, {{0, 3, 63, 0}, {3, 1, 2, 2}}, {4, 1, 6}, {2, 2, 3}};
-  StagedBatch staged = backend().stage(paged, kShapes[1]);
+  StagedBatch staged = backend().stage(paged, kHeadShapes[1]);
   expect_same_bits("tokens", device().read(staged.tokens), column_of(paged.tokens));
   expect_same_bits("positions", device().read(staged.positions), column_of({63, 64, 65, 2}));
   expect_same_bits("slots", device().read(staged.slots), column_of({319, 64, 65, 386}));
   expect_same_bits("head rows", device().read(staged.head_rows), column_of(paged.head_rows));
 
-  staged = backend().stage({Indices(5), {{0, 2, 0}, {2, 1, 2, -1, 0}, {3, 2, 2, -1, 0}}, {}, {}}, kShapes[1]);
+  staged =
+      backend().stage({Indices(5), {{0, 2, 0}, {2, 1, 2, -1, 0}, {3, 2, 2, -1, 0}}, {}, {}}, kHeadShapes[1]);
   expect_same_bits("packed positions", device().read(staged.positions), column_of({0, 1, 2, 2, 3}));
   expect_same_bits("packed slots", device().read(staged.slots), column_of({0, 1, 2, 3, 4}));
 }
@@ -65,7 +66,7 @@ TEST_P(RotaryTest, Embed) {
   constexpr float kGain = 1.25F;
   for (const auto& [vocabulary, hidden, tokens, start] :
        {std::tuple{40, 8, 1, 0}, {40, 136, 70, 0}, {1001, 576, 300, 32000}}) {
-    const AttentionShape& shape = kShapes[tokens % 4];
+    const AttentionShape& shape = kHeadShapes[tokens % 4];
     const Index half = shape.head_dim / 2;
     Batch batch{random_indices(tokens, vocabulary, 1),
                 {{0, tokens, start, 0}},
@@ -100,7 +101,7 @@ TEST_P(RotaryTest, Embed) {
 }
 
 TEST_P(RotaryTest, RotateAndStore) {
-  for (const AttentionShape& shape : kShapes) {
+  for (const AttentionShape& shape : kHeadShapes) {
     for (const DType type : device().activation_types()) {
       for (const bool normalizes : {false, true}) {
         const int tokens = normalizes ? 67 : 5;
@@ -109,7 +110,7 @@ TEST_P(RotaryTest, RotateAndStore) {
         Values expected = rotate.qkv;
         for (Index head = 0; head < shape.heads + shape.kv_heads; ++head) {
           Values x = expected.columns(head * shape.head_dim, shape.head_dim);
-          if (normalizes) x = rms_norm(x, rotate.norms[head < shape.heads ? 0 : 1], kEpsilon);
+          if (normalizes) x = rms_norm(x, rotate.norms[head < shape.heads ? 0 : 1], kHeadEpsilon);
           expected.paste(0, head * shape.head_dim, rotated(x, rotate.rotary, 1));
         }
         const Values queries = device().read(rotate.op.queries);
@@ -129,7 +130,7 @@ TEST_P(RotaryTest, RotateAndStore) {
 }
 
 TEST_P(RotaryTest, Backward) {
-  for (const AttentionShape& shape : kShapes) {
+  for (const AttentionShape& shape : kHeadShapes) {
     for (const DType type : device().activation_types()) {
       for (const bool normalizes : {false, true}) {
         const int tokens = normalizes ? 131 : 3;
@@ -146,7 +147,7 @@ TEST_P(RotaryTest, Backward) {
           if (normalizes) {
             const int which = head < shape.heads ? 0 : 1;
             const NormGradients norm = rms_norm_backward(rotate.qkv.columns(first, shape.head_dim),
-                                                         rotate.norms[which], kEpsilon, d);
+                                                         rotate.norms[which], kHeadEpsilon, d);
             d = norm.d_x;
             d_norms[which] = d_norms[which] + norm.d_weight;
           }
