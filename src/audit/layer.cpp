@@ -76,7 +76,7 @@ Recipe recipe_of_layer(const Model& model, int index) {
     }
     for (const Part& part : plain.parameters[id].parts) {
       std::string& pattern = recipe.keep.emplace_back(part.name);
-      if (const auto hole = pattern.find("{}"); hole != std::string::npos) pattern.replace(hole, 2, "*");
+      if (const auto hole = pattern.find("{}"); hole != std::string::npos) pattern.replace(hole, 2, 1, '*');
     }
   }
   return quantizes ? recipe : plain.precision.recipe();
