@@ -10,6 +10,7 @@ ifeq ($(origin CXX),default)
 export CXX := c++
 endif
 ifneq ($(shell command -v ccache),)
+export CCACHE_BASEDIR := $(CURDIR)
 export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
 endif
