@@ -7,6 +7,19 @@
 #include "rl/statistics.h"
 
 namespace halfbyte::bench {
+namespace {
+
+/// Draws the start of an F32 row and repeats it: a CPU takes many seconds to draw a gigabyte.
+void fill_with_noise(Backend& backend, const Tensor& row) {
+  auto* values = row.row<float>(0);
+  const Index drawn = std::min(row.cols, Index{1} << 20);
+  backend.run(FillNormal{.y = dense(values, DType::kF32, 1, drawn)});
+  for (Index done = drawn; done < row.cols; done *= 2) {
+    backend.copy(values + done, values, std::min(done, row.cols - done) * size_of(DType::kF32));
+  }
+}
+
+}  // namespace
 
 double median_seconds(Backend& backend, const std::function<void()>& work, int rounds) {
   std::vector<double> times;
@@ -48,7 +61,7 @@ double copy_bandwidth(Backend& backend) {
   arena.build(
       backend, [&](Arena& a) { halves = a.take("copy", DType::kF32, 2, values); }, "a copy",
       "free some memory");
-  backend.run(FillNormal{.y = halves});
+  fill_with_noise(backend, halves.top(1));
   const Index bytes = halves.top(1).bytes();
   const int copies = backend.is_gpu() ? 16 : 1;  // Not replayed: a graph's copy is slower than the memory is.
   const auto round = [&] {
