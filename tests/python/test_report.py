@@ -87,6 +87,32 @@ def test_seeds_are_a_band_around_their_mean(runs, show, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.parametrize(
+    ("seeds", "paths", "groups"),
+    [
+        ([8, 10], ["/starts/8/model", "/starts/10/model"], [[0, 1]]),
+        ([1, 2], ["/1/sft-seed-1", "/1/sft-seed-2"], [[0, 1]]),
+        ([1, 2], ["data/seed1.jsonl", "data/seed2.jsonl"], [[0, 1]]),
+        ([0, 1, 0, 1], ["/a/0", "/a/1", "/b/0", "/b/1"], [[0, 1], [2, 3]]),
+        ([0, 1], ["/shards/0", "/shards/0"], [[0, 1]]),
+        ([0, 1, 0, 1], ["/shards/0", "/shards/0", "/shards/1", "/shards/1"], [[0, 1], [2, 3]]),
+        ([2, 3], ["Qwen/Qwen2", "Qwen/Qwen3"], [[0], [1]]),
+        ([1, 2], ["/models/1.5B", "/models/2.5B"], [[0], [1]]),
+        ([1, 2], ["/steps/100", "/steps/200"], [[0], [1]]),
+    ],
+)
+@pytest.mark.parametrize("key", ["model.path", "data.source", "eval.source"])
+def test_seeds_may_each_have_their_own_inputs(tmp_path, key, seeds, paths, groups):
+    for number, (seed, path) in enumerate(zip(seeds, paths, strict=True)):
+        (tmp_path / str(number)).mkdir()
+        config = f'format_version = 1\nrl.seed = {seed}\n{key} = "{path}"\n'
+        (tmp_path / str(number) / "config.toml").write_text(config)
+    settings = find_settings([str(tmp_path)])
+    assert [[int(run.path.name) for run in setting.runs] for setting in settings] == groups
+    alone = [setting.runs[0] for setting in settings if len(setting.runs) == 1]
+    assert all(run.config[key] in paths for run in alone)
+
+
 def test_a_long_run_keeps_its_spikes(run, show):
     rows = [{"step": step, "grad_norm": 0.5 * (step % 3), "grad_spike": 0} for step in range(1, 20_001)]
     rows[7_776] |= {"grad_norm": 4e4, "grad_spike": 1}

@@ -5,12 +5,13 @@ import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from halfbyte._config.files import read_toml
 from halfbyte._errors import InputError
+from halfbyte._report.seeded_paths import abstract_seeds
 from halfbyte._text import read_text
 from halfbyte._training.folder import RunFolder
 
@@ -84,6 +85,8 @@ def find_settings(folders: Sequence[str]) -> list[Setting]:
         raise InputError(
             f"{error.filename}: cannot read it: {error.strerror}; check its permissions"
         ) from None
+    configs = abstract_seeds([run.config for run in runs])
+    runs = [replace(run, config=config) for run, config in zip(runs, configs, strict=True)]
     groups: dict[str, list[Run]] = {}
     for run in runs:
         groups.setdefault(_show(_essentials(run)), []).append(run)
