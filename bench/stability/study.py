@@ -19,9 +19,10 @@ from claims import AFTERTHOUGHTS, CLAIMS
 from results import folder_of, is_finished, read_results
 from sharing import run_all
 from start import DIGITS, is_made, make_start
-from tables import arms_table, claims_table
+from tables import arms_table, claims_table, runs_csv
 
 import halfbyte as hb
+from halfbyte._records import write_atomically
 
 
 def train(arm: Arm, seed: int, start: Path, folder: Path, options: argparse.Namespace) -> None:
@@ -69,6 +70,7 @@ def main() -> None:
         "--starts", type=Path, help="the starting models' folder, for studies that share them"
     )
     parser.add_argument("--plot", type=Path, help="draw the results in this file, with matplotlib")
+    parser.add_argument("--csv", type=Path, help="write each finished run's figures to this file")
     options = parser.parse_args()
     arms = [arm for arm in ARMS if any(fnmatch(arm.name, pattern) for pattern in options.arm or ["*"])]
     if not arms:
@@ -82,6 +84,8 @@ def main() -> None:
     results = read_results(options.out, arms, seeds, options.steps)
     print(arms_table(results), claims_table(results, CLAIMS), sep="\n\n")
     print("\nChosen after the results were in:", claims_table(results, AFTERTHOUGHTS), sep="\n\n")
+    if options.csv:
+        write_atomically(options.csv, runs_csv(results))
     if options.plot:
         from plot import draw
 

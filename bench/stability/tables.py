@@ -1,4 +1,4 @@
-"""The study's results as Markdown."""
+"""The study's results as Markdown, and each run's figures as CSV."""
 
 import math
 from collections.abc import Sequence
@@ -31,3 +31,12 @@ def claims_table(results: Results, claims: Sequence[Claim]) -> str:
             text = f"{claim.figure.title}: {claim.recipe} has {claim.relation} than {claim.other}"
             rows.append([claim.regime, text, f"{mean} ({low} to {high})", claim.verdict(difference)])
     return table(["Regime", "Claim", "Difference", "Verdict"], rows)
+
+
+def runs_csv(results: Results) -> str:
+    rows: list[list[object]] = [["Arm", "Seed", "Collapsed", *(figure.title for figure in FIGURES)]]
+    for arm, runs in results.items():
+        for seed, run in runs.items():
+            figures = (f"{run.figures[figure]:.6g}" for figure in FIGURES)
+            rows.append([arm.name, seed, int(run.has_collapsed), *figures])
+    return "".join(",".join(map(str, row)) + "\n" for row in rows)

@@ -1,18 +1,21 @@
 """The stability study's statistics and its runner, which are in bench/stability."""
 
+import csv
 import json
 import math
 import os
 import time
 from argparse import Namespace
 from functools import partial
+from pathlib import Path
 
 import pytest
 from arms import ARMS, Arm
 from claims import AFTERTHOUGHTS, CLAIMS, Claim, Interval, student_quantile
-from results import FINAL, LEARNING, Run, folder_of, read_results, roughness
+from results import FIGURES, FINAL, LEARNING, Run, folder_of, read_results, roughness
 from sharing import run_all
 from study import advance
+from tables import arms_table, runs_csv
 
 from halfbyte._demo.model import write_description
 
@@ -56,6 +59,26 @@ def test_the_verdicts(low, high, more, no_more):
 def test_every_claim_is_about_arms_that_run():
     for claim in CLAIMS + AFTERTHOUGHTS:
         assert {Arm(claim.regime, claim.recipe), Arm(claim.regime, claim.other)} <= set(ARMS)
+
+
+def test_the_documented_replication_follows_from_its_runs():
+    docs = Path(__file__).parents[2] / "docs"
+    text, page = (docs / "stability-replication.csv").read_text(), (docs / "stability.md").read_text()
+    results = {}
+    for row in csv.DictReader(text.splitlines()):
+        run = Run({figure: float(row[figure.title]) for figure in FIGURES}, row["Collapsed"] == "1", [])
+        results.setdefault(Arm(*row["Arm"].split(".")), {})[int(row["Seed"])] = run
+    assert runs_csv(results) == text
+    assert arms_table(results) in page
+
+    lines = page.replace("\N{MINUS SIGN}", "-").replace("*", "").lower().splitlines()
+    replicated = [claim for claim in CLAIMS if claim.difference(results)]
+    assert len(replicated) == 6
+    for claim in replicated:
+        difference = claim.difference(results)
+        mean, low, high = (f"{value:+.{claim.figure.digits}f}" for value in difference)
+        cells = f"| {mean} ({low} to {high}) | {claim.verdict(difference)} |"
+        assert any(line.endswith(cells) for line in lines), cells
 
 
 def test_roughness_skips_steps_without_a_gradient():
