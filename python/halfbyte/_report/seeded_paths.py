@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 Config = dict[str, Any]
@@ -17,21 +17,25 @@ def abstract_seeds(configs: Sequence[Config]) -> list[Config]:
     """
     results = [dict(config) for config in configs]
     for key in _INPUTS:
-        users: dict[str, set[int]] = defaultdict(set)
         inputs = [
-            (config, path, seed)
+            (config, path, _pattern(path, seed), seed)
             for config in results
             if isinstance(path := config.get(key), str) and isinstance(seed := config.get("rl.seed"), int)
         ]
-        for _, path, seed in inputs:
-            users[path].add(seed)
-        owned = [
-            (config, _pattern(path, seed), seed) for config, path, seed in inputs if len(users[path]) == 1
-        ]
-        for config, pattern, seed in owned:
-            if any(other == pattern and its_seed != seed for _, other, its_seed in owned):
+        by_path = _seeds_by((path, seed) for _, path, _, seed in inputs)
+        owned = [(config, pattern, seed) for config, path, pattern, seed in inputs if len(by_path[path]) == 1]
+        by_pattern = _seeds_by((pattern, seed) for _, pattern, seed in owned)
+        for config, pattern, _ in owned:
+            if len(by_pattern[pattern]) > 1:
                 config[key] = pattern
     return results
+
+
+def _seeds_by(uses: Iterable[tuple[str, int]]) -> dict[str, set[int]]:
+    seeds: dict[str, set[int]] = defaultdict(set)
+    for name, seed in uses:
+        seeds[name].add(seed)
+    return seeds
 
 
 def _pattern(path: str, seed: int) -> str:
