@@ -15,7 +15,7 @@ from claims import AFTERTHOUGHTS, CLAIMS, Claim, Interval, student_quantile
 from results import FIGURES, FINAL, LEARNING, Run, folder_of, read_results, roughness
 from sharing import run_all
 from study import advance
-from tables import arms_table, runs_csv
+from tables import arms_table, claims_table, runs_csv
 
 from halfbyte._demo.model import write_description
 
@@ -72,12 +72,10 @@ def test_the_documented_replication_follows_from_its_runs():
     assert arms_table(results) in page
 
     lines = page.replace("\N{MINUS SIGN}", "-").replace("*", "").lower().splitlines()
-    replicated = [claim for claim in CLAIMS if claim.difference(results)]
+    replicated = claims_table(results, CLAIMS).splitlines()[2:]
     assert len(replicated) == 6
-    for claim in replicated:
-        difference = claim.difference(results)
-        mean, low, high = (f"{value:+.{claim.figure.digits}f}" for value in difference)
-        cells = f"| {mean} ({low} to {high}) | {claim.verdict(difference)} |"
+    for row in replicated:
+        cells = "| " + row.split(" | ", 2)[2]  # The difference and its verdict.
         assert any(line.endswith(cells) for line in lines), cells
 
 
