@@ -36,6 +36,8 @@ SAVED = {
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "utf-16, little-endian, with no mark": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 FILES = {

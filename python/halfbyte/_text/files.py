@@ -1,6 +1,5 @@
 """Reads text files however an editor or a spreadsheet saved them."""
 
-import codecs
 import gzip
 import json
 import os
@@ -9,14 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte._errors import InputError
-
-# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -29,14 +20,13 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise InputError(f"{path} is a damaged gzip file ({error}); copy or download it again") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-    encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise InputError(
-            f"{path} line {line}: byte 0x{data[error.start]:02X} is not {encoding.upper()} text; "
-            "save the file as UTF-8"
+            f"{path} line {line}: byte 0x{error.object[error.start]:02X} is not {error.encoding.upper()} "
+            "text; save the file as UTF-8"
         ) from None
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
@@ -51,16 +41,3 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold one JSON object; mend it or download it again")
     return value
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows as a zero byte beside each ASCII character.
-    head = data[:256]
-    if head[1::2].count(0) > len(head) / 4:
-        return "utf-16-le"
-    if head[0::2].count(0) > len(head) / 4:
-        return "utf-16-be"
-    return "utf-8"
