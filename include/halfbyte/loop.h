@@ -51,7 +51,7 @@ struct Events {
 
 class RlLoop;
 
-/// Reinforcement learning under the learner's settings. It is passive: `step` does a bounded piece of work
+/// Reinforcement learning under the learner's settings. It has no thread of its own: `step` does a bounded piece of work
 /// and says what it needs, and the caller answers whenever it can, in any order.
 class Loop {
  public:

@@ -26,23 +26,33 @@ using namespace nb::literals;  // NOLINT(google-build-using-namespace)
 
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
-/// An engine, or a cluster, that several Python threads may hold.
-template <typename Host>
-class Shared {
+class Lock {
  public:
-  template <typename... Arguments>
-  explicit Shared(const Arguments&... arguments) : host_(arguments...) {}
-
-  /// Runs `work(host)` alone, and without the GIL: it must touch no Python object.
+  /// Runs `work()` alone, and without the GIL: it must touch no Python object.
   template <typename Work>
-  auto use(Work&& work) {
+  auto run(Work&& work) {
     const nb::gil_scoped_release release;
     const std::scoped_lock lock(mutex_);
-    return work(host_);
+    return work();
   }
 
  private:
   std::mutex mutex_;
+};
+
+/// An engine, or a cluster, that several Python threads may hold.
+template <typename Host>
+class Shared : public Lock {
+ public:
+  template <typename... Arguments>
+  explicit Shared(const Arguments&... arguments) : host_(arguments...) {}
+
+  template <typename Work>
+  auto use(Work&& work) {
+    return run([&] { return work(host_); });
+  }
+
+ private:
   Host host_;
 };
 

@@ -1,11 +1,72 @@
 #include "rl/loop.h"
 
-#include <nanobind/stl/unique_ptr.h>
-
-#include "passive.h"
+#include "bindings.h"
+#include "cluster/cluster.h"
+#include "rl/evaluation.h"
 
 namespace halfbyte::python {
 namespace {
+
+/// A loop that is made, used and destroyed under the lock of its engine or cluster, which it keeps alive.
+class SharedLoop {
+ public:
+  template <typename Host, typename Make>
+  SharedLoop(const std::shared_ptr<Shared<Host>>& host, Make make) : lock_(host), loop_(host->use(make)) {}
+  SharedLoop(const SharedLoop&) = delete;
+  SharedLoop& operator=(const SharedLoop&) = delete;
+  ~SharedLoop() {
+    lock_->run([&] { loop_.reset(); });
+  }
+
+  template <typename Work>
+  auto use(Work&& work) {
+    return lock_->run([&] { return work(*loop_); });
+  }
+
+ private:
+  std::shared_ptr<Lock> lock_;
+  std::unique_ptr<EpisodeLoop> loop_;
+};
+
+struct SharedRlLoop : SharedLoop {
+  template <typename Host>
+  SharedRlLoop(const std::shared_ptr<Shared<Host>>& shared, const Curriculum& curriculum)
+      : SharedLoop(shared, [&](Host& host) { return std::make_unique<RlLoop>(host, curriculum); }) {}
+};
+
+struct SharedEvaluation : SharedLoop {
+  template <typename Host>
+  SharedEvaluation(const std::shared_ptr<Shared<Host>>& shared, const Curriculum& curriculum,
+                   const SamplingSettings& sampling, int samples, std::int64_t seed)
+      : SharedLoop(shared, [&](Host& host) {
+          return std::make_unique<Evaluation>(host.sampler(), host.model().config, curriculum, sampling,
+                                              samples, seed);
+        }) {}
+};
+
+/// Binds a method of a loop's episodes.
+template <typename... Arguments>
+auto of_episodes(auto method) {
+  return [method](SharedLoop& self, Arguments... arguments) {
+    return self.use([&](EpisodeLoop& loop) { return (loop.episodes().*method)(arguments...); });
+  };
+}
+
+template <typename... Arguments>
+auto of_rl_loop(auto method) {
+  return [method](SharedRlLoop& self, Arguments... arguments) {
+    return self.use([&](EpisodeLoop& loop) { return (static_cast<RlLoop&>(loop).*method)(arguments...); });
+  };
+}
+
+template <typename Host>
+void bind_constructors(nb::class_<SharedRlLoop, SharedLoop>& loop,
+                       nb::class_<SharedEvaluation, SharedLoop>& evaluation) {
+  using Held = std::shared_ptr<Shared<Host>>;
+  loop.def(nb::init<Held, const Curriculum&>(), "host"_a, "curriculum"_a);
+  evaluation.def(nb::init<Held, const Curriculum&, const SamplingSettings&, int, std::int64_t>(), "host"_a,
+                 "curriculum"_a, "sampling"_a, "samples"_a, "seed"_a);
+}
 
 void bind_events(nb::module_& module) {
   nb::class_<PromptWanted>(module, "PromptWanted")
@@ -34,29 +95,35 @@ void bind_loop(nb::module_& module) {
   nb::class_<Curriculum>(module, "Curriculum")
       .def(nb::init<std::int64_t, int>(), "prompts"_a, "longest_prompt"_a);
 
-  bind_passive<RlLoop, Engine>(module, "Loop")
-      .def(nb::init<std::shared_ptr<SharedEngine>, const Curriculum&>(), "engine"_a, "curriculum"_a)
-      .def_prop_ro(
-          "steps_taken",
-          [](SharedLoop<RlLoop, Engine>& self) { return self.use(std::mem_fn(&RlLoop::steps_taken)); })
-      .def_prop_ro(
-          "is_updating",
-          [](SharedLoop<RlLoop, Engine>& self) { return self.use(std::mem_fn(&RlLoop::is_updating)); })
-      .def("restart_clock", locked<Engine>(&RlLoop::restart_clock))
-      .def("start_saving", locked<Engine>(&RlLoop::start_saving))
-      .def("is_saved", locked<Engine>(&RlLoop::is_saved), "wait"_a)
-      .def("resume", locked<Engine>(&RlLoop::resume));
+  nb::class_<SharedLoop>(module, "EpisodeLoop", "include/halfbyte/loop.h describes the methods.")
+      .def("step", [](SharedLoop& self) { return self.use(std::mem_fn(&EpisodeLoop::step)); })
+      .def_prop_ro("awaits_caller", of_episodes(&Episodes::awaits_caller))
+      .def("begin_all", of_episodes<Ticket, const Tokens&, const std::vector<int>&>(&Episodes::begin_all),
+           "ticket"_a, "prompt"_a, "limits"_a = std::vector<int>())
+      .def("begin", of_episodes<Ticket, int, const Tokens&, int>(&Episodes::begin), "ticket"_a, "sample"_a,
+           "prompt"_a, "role"_a = 0)
+      .def("extend", of_episodes<Ticket, int, const Tokens&>(&Episodes::extend), "ticket"_a, "sample"_a,
+           "tokens"_a)
+      .def("finish", of_episodes<Ticket, int, double>(&Episodes::finish), "ticket"_a, "sample"_a, "reward"_a);
 
-  bind_evaluation<Engine>(module, "Evaluation");
+  using Folder = const std::filesystem::path&;
+  nb::class_<SharedRlLoop, SharedLoop> loop(module, "Loop");
+  loop.def_prop_ro("steps_taken", of_rl_loop(&RlLoop::steps_taken))
+      .def_prop_ro("is_updating", of_rl_loop(&RlLoop::is_updating))
+      .def("restart_clock", of_rl_loop(&RlLoop::restart_clock))
+      .def("start_saving", of_rl_loop<Folder>(&RlLoop::start_saving))
+      .def("is_saved", of_rl_loop<bool>(&RlLoop::is_saved), "wait"_a)
+      .def("resume", of_rl_loop<Folder>(&RlLoop::resume));
+  nb::class_<SharedEvaluation, SharedLoop> evaluation(module, "Evaluation");
+  bind_constructors<Engine>(loop, evaluation);
+  bind_constructors<Cluster>(loop, evaluation);
+
   nb::borrow<nb::class_<SharedEngine>>(module.attr("Engine"))
-      .def("start_loop",
-           [](std::shared_ptr<SharedEngine> self, const Curriculum& curriculum) {
-             return std::make_unique<SharedLoop<RlLoop, Engine>>(std::move(self), curriculum);
-           })
-      .def("start_evaluation", [](std::shared_ptr<SharedEngine> self, const Curriculum& curriculum,
+      .def("start_loop", [](const std::shared_ptr<SharedEngine>& self,
+                            const Curriculum& curriculum) { return new SharedRlLoop(self, curriculum); })
+      .def("start_evaluation", [](const std::shared_ptr<SharedEngine>& self, const Curriculum& curriculum,
                                   const SamplingSettings& sampling, int samples, std::int64_t seed) {
-        return std::make_unique<SharedLoop<EvaluationOn<Engine>, Engine>>(std::move(self), curriculum,
-                                                                          sampling, samples, seed);
+        return new SharedEvaluation(self, curriculum, sampling, samples, seed);
       });
 }
 

@@ -2,59 +2,72 @@
 
 #include <filesystem>
 
-#include "cluster/sampler_pool.h"
-#include "cluster/trainer_team.h"
+#include "cluster/rollout_pool.h"
+#include "cluster/trainer_group.h"
 
 namespace halfbyte {
 
-/// Stands where an `Engine` does, for a model whose samplers and trainers are other processes. It has no
-/// device, thread or socket: its caller starts the workers, carries its calls, and says which samplers came
-/// and went. A lost trainer is the end of it; a new cluster resumes from a checkpoint.
-class Cluster {
+/// The driver's view of remote workers. It has no device, thread or socket: its caller starts the workers,
+/// makes its calls, and says which rollout workers came and went. After a lost trainer, a new cluster must
+/// resume from a checkpoint.
+class Cluster final : public Workers {
  public:
   /// The first calls open the trainers, which are workers 0 to `trainers` - 1.
-  Cluster(const Brief& brief, int trainers);
+  Cluster(const WorkerSpec& spec, int trainers);
   Cluster(const Cluster&) = delete;
   Cluster& operator=(const Cluster&) = delete;
 
-  /// Takes on a `SamplerWorker` that was made from `brief()`.
+  /// Takes on a `RolloutWorker` that was made from `spec()`.
   WorkerId join_sampler();
   void lose_sampler(WorkerId worker) { samplers_.lose(worker); }
 
   std::vector<Call> take_calls();
-  /// Takes a worker's letters in order. The caller has numbered their parcels.
-  void receive(WorkerId worker, ByteView body, std::span<const ParcelId> parcels);
+  /// Takes a worker's messages in order. The caller has numbered their blobs.
+  void receive(WorkerId worker, ByteView body, std::span<const BlobId> blobs);
   /// Call it after the calls have been made.
-  std::vector<ParcelId> take_released() { return post_.take_released(); }
+  std::vector<BlobId> take_released() { return outbox_.take_released(); }
 
   /// Starts to write a Hugging Face folder, which is whole once the trainers are no longer busy.
   void start_saving_model(const std::filesystem::path& folder);
 
-  const Brief& brief() const { return brief_; }
-  const Settings& settings() const { return settings_; }
-  const Model& model() const { return model_; }
+  const WorkerSpec& spec() const { return spec_; }
   /// Once the trainers have opened: the first one's device and plan, and the state of them all.
   const outcome::Opened& opened() const { return opened_; }
-  /// All the samplers, as one.
-  SamplerPool& sampler() { return samplers_; }
-  TrainerTeam& trainers() { return trainers_; }
-  /// The bytes of the latest changes to the weights, which each sampler is sent.
-  Index changed_bytes() const { return changed_bytes_; }
+  bool is_busy() const { return trainers_.is_busy(); }
+
+  const Settings& settings() const override { return settings_; }
+  const Model& model() const override { return model_; }
+  RolloutSource& sampler() override { return samplers_; }
+  bool can_sample() const override { return samplers_.size() > 0; }
+  void start_step(TrainTask& task) override;
+  std::optional<StepResult> take_step() override;
+  /// Each trainer writes its own state. `is_saved` writes the manifest once they all have, and cannot wait.
+  void start_saving(const std::filesystem::path& folder, Json progress) override;
+  bool is_saved(bool wait) override;
+  /// It has taken effect once the trainers are no longer busy.
+  void resume(const std::filesystem::path& folder, Version version, Index optimizer_updates) override;
 
  private:
+  struct Saving {
+    std::filesystem::path folder;
+    Json progress;
+    std::shared_ptr<const Job> job;
+  };
+
   void check_opened(const Job& job);
   void publish(Job& job);
 
-  Brief brief_;
+  WorkerSpec spec_;
   Settings settings_;
   Model model_;
-  Post post_;
-  SamplerPool samplers_;
-  TrainerTeam trainers_;
+  Outbox outbox_;
+  RolloutPool samplers_;
+  TrainerGroup trainers_;
   WorkerId next_worker_;
   outcome::Opened opened_;
-  bool awaits_whole_edition_ = false;
-  Index changed_bytes_ = 0;
+  bool awaits_full_weights_ = false;
+  std::shared_ptr<const Job> step_;
+  std::optional<Saving> saving_;
 };
 
 }  // namespace halfbyte

@@ -1,31 +1,35 @@
 #pragma once
 
-// All that the driver and the workers say to one another. The driver sends an order and the worker replies;
-// both may have parcels attached, which are too large for the driver to handle (see post.h).
+// All that the driver and the workers say to one another. The driver sends a command and the worker replies;
+// both may have blobs attached, which are too large for the driver to handle (see outbox.h).
 
 #include <string>
 
 #include "cluster/wire.h"
 #include "engine/plan.h"
-#include "rl/ledger.h"
+#include "rl/workers.h"
 
 namespace halfbyte {
 
 inline auto fields(Rollout& self) { return std::tie(self.tokens, self.records, self.routes, self.finish); }
 inline auto fields(Response& self) { return std::tie(self.rollout, self.advantage, self.share); }
+inline auto fields(TrainTask& self) {
+  return std::tie(self.learning_rate, self.updates, self.probe, self.syncs_weights, self.version,
+                  self.reports_norms);
+}
 inline auto fields(Request& self) {
   return std::tie(self.prompt, self.keys, self.sampling, self.limits, self.urgent);
 }
 inline auto fields(PlanLine& self) {
   return std::tie(self.name, self.precision, self.is_on_host, self.bytes);
 }
-/// Enough to describe it.
+/// Only the fields that the driver shows to the user.
 inline auto fields(MemoryPlan& self) {
   return std::tie(self.capacity, self.state.leanness, self.engine, self.lines);
 }
 
 /// What every worker is told at its start.
-struct Brief {
+struct WorkerSpec {
   std::string settings{};  ///< JSON, as are the next two.
   std::string config{};
   std::string generation_config{};
@@ -41,13 +45,13 @@ struct Brief {
     return model;
   }
 
-  friend auto fields(Brief& self) {
+  friend auto fields(WorkerSpec& self) {
     return std::tie(self.settings, self.config, self.generation_config, self.folder, self.seed,
                     self.longest_prompt, self.vocabulary, self.end_tokens);
   }
 };
 
-// Samplers.
+// Rollout workers.
 
 struct Assignment {
   std::vector<SampleId> ids{};  ///< The driver's, one for each of the request's keys.
@@ -56,8 +60,8 @@ struct Assignment {
   friend auto fields(Assignment& self) { return std::tie(self.ids, self.request); }
 };
 
-/// Its parcels are pieces of weights. They are taken first, and then the fields in order.
-struct SamplerOrder {
+/// Its blobs are pieces of weights. They are taken first, and then the fields in order.
+struct RolloutCommand {
   std::optional<Version> swap_to{};  ///< The pieces so far make this version whole.
   Index sequences = 0;               ///< With `length`, what to reserve.
   Index length = 0;
@@ -65,17 +69,17 @@ struct SamplerOrder {
   std::vector<Assignment> assigned{};
   double seconds = 0;  ///< How long to sample before replying, if there is that much to do.
 
-  friend auto fields(SamplerOrder& self) {
+  friend auto fields(RolloutCommand& self) {
     return std::tie(self.swap_to, self.sequences, self.length, self.cancelled, self.assigned, self.seconds);
   }
 };
 
-struct SamplerReply {
+struct RolloutReply {
   std::vector<SampleId> ids{};
   std::vector<Rollout> rollouts{};
-  Effort effort{};
+  SamplingStats stats{};
 
-  friend auto fields(SamplerReply& self) { return std::tie(self.ids, self.rollouts, self.effort); }
+  friend auto fields(RolloutReply& self) { return std::tie(self.ids, self.rollouts, self.stats); }
 };
 
 // Trainers, which all do the same task at once.
@@ -83,10 +87,10 @@ struct SamplerReply {
 namespace task {
 
 struct Open {
-  Brief brief{};
+  WorkerSpec spec{};
   Rank rank{};
 
-  friend auto fields(Open& self) { return std::tie(self.brief, self.rank); }
+  friend auto fields(Open& self) { return std::tie(self.spec, self.rank); }
 };
 
 struct Resume {
@@ -97,16 +101,7 @@ struct Resume {
   friend auto fields(Resume& self) { return std::tie(self.folder, self.version, self.optimizer_updates); }
 };
 
-struct Train {
-  double learning_rate = 0;
-  std::vector<Responses> updates{};  ///< This rank's part of each.
-  std::optional<Rollout> probe{};
-  bool sends_changes = false;  ///< To the samplers, afterwards.
-
-  friend auto fields(Train& self) {
-    return std::tie(self.learning_rate, self.updates, self.probe, self.sends_changes);
-  }
-};
+using Train = TrainTask;
 
 /// The whole of the version that samplers were last sent, for those that have none.
 struct SendWeights {};
@@ -132,11 +127,6 @@ struct Opened {
   friend auto fields(Opened& self) { return std::tie(self.device, self.plan, self.state_bytes); }
 };
 
-struct Trained {
-  StepReport report{};
-  double expert_load = 0;
-};
-
 struct Saved {
   std::string tensors{};  ///< The manifest's entries, as JSON.
   Index optimizer_updates = 0;
@@ -146,40 +136,40 @@ struct Saved {
 
 }  // namespace outcome
 
-using Outcome = std::variant<std::monostate, outcome::Opened, outcome::Trained, outcome::Saved>;
+using Outcome = std::variant<std::monostate, outcome::Opened, StepReport, outcome::Saved>;
 
 /// With neither field set, it asks how the task is going.
-struct TrainerOrder {
+struct TrainerCommand {
   std::optional<Task> task{};
-  std::optional<std::vector<int>> senders{};  ///< Ends a round, and gives the rank behind each parcel.
+  std::optional<std::vector<int>> senders{};  ///< Ends a round, and gives the rank behind each blob.
 
-  friend auto fields(TrainerOrder& self) { return std::tie(self.task, self.senders); }
+  friend auto fields(TrainerCommand& self) { return std::tie(self.task, self.senders); }
 };
 
-/// Addressees other than one rank.
+/// A blob's destination, when that is not one rank.
 inline constexpr int kOtherTrainers = -1;
 inline constexpr int kSamplers = -2;
 
-struct Label {
-  int addressee = 0;
+struct BlobHeader {
+  int destination = 0;
   Index bytes = 0;
 };
 
 struct TrainerReply {
-  std::vector<Label> labels{};       ///< One for each parcel.
-  bool awaits_round = false;         ///< It can go on only once it has the other ranks' parcels.
-  std::optional<Outcome> outcome{};  ///< The task has ended.
-  Version sent_version = 0;          ///< With an outcome: that of the weights last sent.
+  std::vector<BlobHeader> headers{};  ///< One for each blob.
+  bool awaits_round = false;          ///< It can go on only once it has the other ranks' blobs.
+  std::optional<Outcome> outcome{};   ///< The task has ended.
+  Version sent_version = 0;           ///< With an outcome: that of the weights last sent.
 
   friend auto fields(TrainerReply& self) {
-    return std::tie(self.labels, self.awaits_round, self.outcome, self.sent_version);
+    return std::tie(self.headers, self.awaits_round, self.outcome, self.sent_version);
   }
 };
 
-/// A worker's answer to one call.
-struct Letter {
+/// A worker's encoded reply to one call, with its blobs.
+struct Message {
   Bytes body{};
-  std::vector<Bytes> parcels{};
+  std::vector<Bytes> blobs{};
 };
 
 }  // namespace halfbyte

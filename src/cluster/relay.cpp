@@ -10,13 +10,13 @@
 namespace halfbyte {
 namespace {
 
-/// About the most that one letter carries, and that one round of a collective covers.
-constexpr Index kLetterBytes = Index{1} << 28;
+/// About the most that one message carries, and that one round of a collective covers.
+constexpr Index kMessageBytes = Index{1} << 28;
 
 /// Takes the leading tensors that make a round.
 std::span<const Owned> take_round(std::span<const Owned>& tensors) {
   std::size_t count = 0;
-  for (Index bytes = 0; count < tensors.size() && bytes < kLetterBytes; ++count)
+  for (Index bytes = 0; count < tensors.size() && bytes < kMessageBytes; ++count)
     bytes += tensors[count].tensor.bytes();
   return std::exchange(tensors, tensors.subspan(count)).first(count);
 }
@@ -60,9 +60,9 @@ void add_copies(const Tensor& tensor, std::span<const ByteView> copies, auto wid
 }
 
 /// Adds the other ranks' copies to each of the tensors that `rank` owns.
-void add_parcels(std::span<const Owned> tensors, Rank rank, const Relay::Incoming& parcels) {
+void add_blobs(std::span<const Owned> tensors, Rank rank, const Relay::Incoming& blobs) {
   std::vector<Decoder> others;
-  for (const auto& [sender, parcel] : parcels) others.emplace_back(parcel);
+  for (const auto& [sender, blob] : blobs) others.emplace_back(blob);
   ensure(std::ssize(others) == rank.count - 1, "a trainer's gradients are missing");
   for (const auto& [tensor, owner] : tensors) {
     if (owner != rank.index) continue;
@@ -86,42 +86,42 @@ void Relay::wait_until(std::unique_lock<std::mutex>& lock, const std::function<b
   if (is_closed_) throw std::runtime_error("the trainer was closed");
 }
 
-void Relay::send(Outgoing parcel) {
+void Relay::send(Outgoing blob) {
   std::unique_lock lock(mutex_);
-  outgoing_bytes_ += std::ssize(parcel.bytes);
-  outgoing_.push_back(std::move(parcel));
-  wait_until(lock, [&] { return outgoing_bytes_ < kLetterBytes; });
+  outgoing_bytes_ += std::ssize(blob.bytes);
+  outgoing_.push_back(std::move(blob));
+  wait_until(lock, [&] { return outgoing_bytes_ < kMessageBytes; });
 }
 
 void Relay::end_round(const std::function<void(const Incoming&)>& read) {
   std::unique_lock lock(mutex_);
-  stance_ = Stance::kAwaitsRound;
+  state_ = State::kAwaitsRound;
   wait_until(lock, [&] { return incoming_.has_value(); });
-  const Incoming parcels = std::exchange(incoming_, std::nullopt).value_or(Incoming{});
+  const Incoming blobs = std::exchange(incoming_, std::nullopt).value_or(Incoming{});
   changed_.notify_all();
-  read(parcels);  // With the lock held, which keeps `deliver` from returning.
+  read(blobs);  // With the lock held, which keeps `deliver` from returning.
 }
 
-void Relay::set_stance(Stance stance) {
+void Relay::set_state(State state) {
   const std::scoped_lock lock(mutex_);
-  stance_ = stance;
+  state_ = state;
   changed_.notify_all();
 }
 
-std::pair<Relay::Stance, std::vector<Relay::Outgoing>> Relay::collect(double seconds) {
+std::pair<Relay::State, std::vector<Relay::Outgoing>> Relay::collect(double seconds) {
   std::unique_lock lock(mutex_);
   changed_.wait_for(lock, std::chrono::duration<double>(seconds),
-                    [&] { return stance_ != Stance::kWorking || outgoing_bytes_ >= kLetterBytes; });
+                    [&] { return state_ != State::kWorking || outgoing_bytes_ >= kMessageBytes; });
   outgoing_bytes_ = 0;
   changed_.notify_all();
-  return {stance_, std::exchange(outgoing_, {})};
+  return {state_, std::exchange(outgoing_, {})};
 }
 
-void Relay::deliver(Incoming parcels) {
+void Relay::deliver(Incoming blobs) {
   std::unique_lock lock(mutex_);
-  ensure(stance_ == Stance::kAwaitsRound, "a round ended that this trainer was not in");
-  incoming_ = std::move(parcels);
-  stance_ = Stance::kWorking;
+  ensure(state_ == State::kAwaitsRound, "a round ended that this trainer was not in");
+  incoming_ = std::move(blobs);
+  state_ = State::kWorking;
   wait_until(lock, [&] { return !incoming_; });
 }
 
@@ -138,7 +138,7 @@ void RelayCollective::reduce(Backend& backend, std::span<const Owned> tensors) {
     for (int owner = 0; owner < rank().count; ++owner) {
       if (owner != rank().index) relay_.send({owner, pack(round, owner)});
     }
-    relay_.end_round([&](const Relay::Incoming& parcels) { add_parcels(round, rank(), parcels); });
+    relay_.end_round([&](const Relay::Incoming& blobs) { add_blobs(round, rank(), blobs); });
   }
 }
 
@@ -147,9 +147,9 @@ void RelayCollective::broadcast(Backend& backend, std::span<const Owned> tensors
   while (rank().count > 1 && !tensors.empty()) {
     const std::span<const Owned> round = take_round(tensors);
     relay_.send({kOtherTrainers, pack(round, rank().index)});
-    relay_.end_round([&](const Relay::Incoming& parcels) {
+    relay_.end_round([&](const Relay::Incoming& blobs) {
       std::map<int, Decoder> others;
-      for (const auto& [sender, parcel] : parcels) others.try_emplace(sender, parcel);
+      for (const auto& [sender, blob] : blobs) others.try_emplace(sender, blob);
       for (const auto& [tensor, owner] : round) {
         if (owner != rank().index) upload(backend, tensor.data, next_copy(others.at(owner), tensor));
       }

@@ -9,35 +9,35 @@
 
 namespace halfbyte {
 
-/// The hatch between a trainer's task, which runs on a thread of its own and may block, and the calls that
-/// carry its parcels, which must not wait for another rank.
+/// A mailbox between a trainer's two threads. The task's thread may block on other ranks. The thread that
+/// answers the driver's calls must not, so it only collects and delivers the task's blobs.
 class Relay {
  public:
   struct Outgoing {
-    int addressee = 0;
+    int destination = 0;
     Bytes bytes{};
   };
 
   /// By the sender's rank.
   using Incoming = std::map<int, ByteView>;
 
-  enum class Stance : std::uint8_t { kWorking, kAwaitsRound, kEnded };
+  enum class State : std::uint8_t { kWorking, kAwaitsRound, kEnded };
 
-  // For the task. Both throw once the relay is closed.
+  // For the task's thread. Both throw once the relay is closed.
 
-  /// Waits while too much lies uncollected.
-  void send(Outgoing parcel);
-  /// Waits until every rank has called this, and has `read` read what the others have sent to this one, where
-  /// it lies. `read` must not use the relay.
+  /// Blocks while too many bytes wait to be collected.
+  void send(Outgoing blob);
+  /// A barrier: waits until every rank has called this, then passes `read` views of what the others have sent
+  /// to this one. `read` must not use the relay.
   void end_round(const std::function<void(const Incoming&)>& read);
 
-  // For the calls.
+  // For the thread that answers calls.
 
-  void set_stance(Stance stance);
+  void set_state(State state);
   /// Waits, for at most `seconds`, until the task stops working or has much to send.
-  std::pair<Stance, std::vector<Outgoing>> collect(double seconds);
+  std::pair<State, std::vector<Outgoing>> collect(double seconds);
   /// Returns when the task has read them.
-  void deliver(Incoming parcels);
+  void deliver(Incoming blobs);
   void close();
 
  private:
@@ -45,14 +45,15 @@ class Relay {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  Stance stance_ = Stance::kEnded;
+  State state_ = State::kEnded;
   std::vector<Outgoing> outgoing_;
   Index outgoing_bytes_ = 0;
   std::optional<Incoming> incoming_;
   bool is_closed_ = false;
 };
 
-/// Collectives by way of parcels, for CPUs. An owner adds the others' tensors to its own in order of rank.
+/// Reduce and broadcast through the driver's transport, for CPUs. An owner adds the others' tensors to its
+/// own in order of rank.
 class RelayCollective final : public Collective {
  public:
   RelayCollective(Relay& relay, Rank rank) : Collective(rank), relay_(relay) {}

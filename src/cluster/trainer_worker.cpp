@@ -15,41 +15,41 @@ constexpr double kCallSeconds = 1;
 
 TrainerWorker::~TrainerWorker() { relay_.close(); }
 
-Letter TrainerWorker::exchange(ByteView body, std::span<const ByteView> parcels) {
-  auto order = decode<TrainerOrder>(body);
-  if (order.task) start(std::move(*order.task));
-  if (order.senders) {
+Message TrainerWorker::exchange(ByteView body, std::span<const ByteView> blobs) {
+  auto command = decode<TrainerCommand>(body);
+  if (command.task) start(std::move(*command.task));
+  if (command.senders) {
     Relay::Incoming incoming;
-    for (std::size_t index = 0; index < parcels.size(); ++index) {
-      incoming[order.senders->at(index)] = parcels[index];
+    for (std::size_t index = 0; index < blobs.size(); ++index) {
+      incoming[command.senders->at(index)] = blobs[index];
     }
     relay_.deliver(std::move(incoming));
   }
 
-  auto [stance, outgoing] = relay_.collect(kCallSeconds);
-  Letter letter;
-  TrainerReply reply{.awaits_round = stance == Relay::Stance::kAwaitsRound};
-  for (auto& [addressee, bytes] : outgoing) {
-    reply.labels.push_back({addressee, std::ssize(bytes)});
-    letter.parcels.push_back(std::move(bytes));
+  auto [state, outgoing] = relay_.collect(kCallSeconds);
+  Message message;
+  TrainerReply reply{.awaits_round = state == Relay::State::kAwaitsRound};
+  for (auto& [destination, bytes] : outgoing) {
+    reply.headers.push_back({destination, std::ssize(bytes)});
+    message.blobs.push_back(std::move(bytes));
   }
-  if (stance == Relay::Stance::kEnded) {
+  if (state == Relay::State::kEnded) {
     reply.outcome = running_.get();
     reply.sent_version = sender_->version();
   }
-  letter.body = encode(reply);
-  return letter;
+  message.body = encode(reply);
+  return message;
 }
 
 void TrainerWorker::start(Task task) {
   ensure(!running_.valid(), "a trainer was given a task before it had ended the last");
-  relay_.set_stance(Relay::Stance::kWorking);
+  relay_.set_state(Relay::State::kWorking);
   std::packaged_task<Outcome()> work([this, task = std::move(task)] {
     return std::visit([this](const auto& kind) { return run(kind); }, task);
   });
   running_ = std::async(std::launch::async, [this, work = std::move(work)]() mutable {
     work();
-    relay_.set_stance(Relay::Stance::kEnded);
+    relay_.set_state(Relay::State::kEnded);
     return work.get_future().get();
   });
 }
@@ -58,24 +58,21 @@ std::unique_ptr<Collective> TrainerWorker::join_peers(Rank rank, Device device) 
   if (device != Device::kCuda) return std::make_unique<RelayCollective>(relay_, rank);
   return open_nccl(nccl_library_, rank, [&](NcclId& id) {
     if (rank.index == 0) relay_.send({kOtherTrainers, encode(id)});
-    relay_.end_round([&](const Relay::Incoming& parcels) {
-      if (rank.index != 0) id = decode<NcclId>(parcels.at(0));
+    relay_.end_round([&](const Relay::Incoming& blobs) {
+      if (rank.index != 0) id = decode<NcclId>(blobs.at(0));
     });
   });
 }
 
 Outcome TrainerWorker::run(const task::Open& open) {
-  const Brief& brief = open.brief;
-  Settings settings = Settings::from_json(brief.settings);
-  settings.rl.sync_every = 1;  // The weights that lag are the samplers'.
+  const WorkerSpec& spec = open.spec;
+  Settings settings = Settings::from_json(spec.settings);
+  settings.rl.sync_every = 1;  // The rollout workers hold the lagging weights, so the engine needs no copy.
   peers_ = join_peers(open.rank, settings.engine.device);
-  engine_ =
-      std::make_unique<Engine>(Origin{brief.model_config(), brief.folder, brief.seed}, settings,
-                               Purpose::kTraining, BackendOptions{}, brief.longest_prompt, peers_.get());
-  trainer_ = std::make_unique<Trainer>(*engine_);
-  const Index longest = longest_rollout(settings, engine_->model().config, brief.longest_prompt);
-  trainer_->reserve(Index{settings.rl.prompts} * settings.rl.group * longest, longest);
-  count_as_sent();
+  engine_ = std::make_unique<Engine>(Origin{spec.model_config(), spec.folder, spec.seed}, settings,
+                                     Purpose::kTraining, BackendOptions{}, spec.longest_prompt, peers_.get());
+  trainer_ = std::make_unique<Trainer>(*engine_, spec.longest_prompt);
+  reset_sender();
 
   outcome::Opened opened{engine_->backend().description(), engine_->plan()};
   for (const Arena::Buffer& buffer : engine_->optimizer().state())
@@ -84,24 +81,19 @@ Outcome TrainerWorker::run(const task::Open& open) {
 }
 
 Outcome TrainerWorker::run(const task::Resume& resume) {
-  trainer_->restore(resume.folder, resume.optimizer_updates);
-  engine_->set_version(resume.version);
-  count_as_sent();
+  trainer_->restore(resume.folder, resume.version, resume.optimizer_updates);
+  reset_sender();
   return {};
 }
 
 Outcome TrainerWorker::run(const task::Train& train) {
-  const Version version = engine_->weights().version();
-  StepReport report(version);
-  if (train.probe) trainer_->check(*train.probe, report);
-  trainer_->train(train.updates, train.learning_rate, report);
-  engine_->set_version(version + 1);
-  if (train.sends_changes) sender_->send_changes(to_samplers());
-  return outcome::Trained{report, engine_->scorer().expert_load()};
+  StepReport report = trainer_->step(train);
+  if (train.syncs_weights) sender_->send_changes(to_samplers());
+  return report;
 }
 
 Outcome TrainerWorker::run(const task::SendWeights& /*send*/) {
-  sender_->send_whole(to_samplers());
+  sender_->send_full(to_samplers());
   return {};
 }
 
@@ -122,7 +114,7 @@ Outcome TrainerWorker::run(const task::Save& save) {
   return {};
 }
 
-void TrainerWorker::count_as_sent() {
+void TrainerWorker::reset_sender() {
   sender_.reset();
   sender_ = std::make_unique<WeightSender>(engine_->backend(), engine_->model(), engine_->weights(),
                                            engine_->plan().state);

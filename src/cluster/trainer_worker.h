@@ -3,7 +3,7 @@
 #include <future>
 
 #include "cluster/relay.h"
-#include "cluster/weight_stream.h"
+#include "cluster/weight_sync.h"
 #include "rl/trainer.h"
 
 namespace halfbyte {
@@ -18,8 +18,8 @@ class TrainerWorker {
   TrainerWorker& operator=(const TrainerWorker&) = delete;
   ~TrainerWorker();
 
-  /// Takes a `TrainerOrder`, and returns a `TrainerReply`. Throws what the task threw.
-  Letter exchange(ByteView body, std::span<const ByteView> parcels);
+  /// Takes a `TrainerCommand`, and returns a `TrainerReply`. Throws what the task threw.
+  Message exchange(ByteView body, std::span<const ByteView> blobs);
 
  private:
   void start(Task task);
@@ -29,7 +29,7 @@ class TrainerWorker {
   Outcome run(const task::SendWeights& send);
   Outcome run(const task::Save& save);
   std::unique_ptr<Collective> join_peers(Rank rank, Device device);
-  void count_as_sent();
+  void reset_sender();
   WeightSender::Sink to_samplers();
 
   std::string nccl_library_;

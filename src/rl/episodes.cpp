@@ -19,69 +19,69 @@ Episodes::~Episodes() {
 }
 
 void Episodes::open(Ticket ticket, RandomKey key) {
-  flights_.emplace(ticket,
-                   Flight{{ticket, std::vector<Episode>(group_size_)}, key, std::vector<State>(group_size_)});
+  open_groups_.emplace(
+      ticket, OpenGroup{{ticket, std::vector<Episode>(group_size_)}, key, std::vector<State>(group_size_)});
   ++unbegun_;
   unfinished_ += group_size_;
 }
 
 void Episodes::abandon(Ticket ticket) {
-  const auto flight = flights_.find(ticket);
-  if (flight == flights_.end()) return;
-  mark_begun(flight->second);
-  unfinished_ -= group_size_ - std::ranges::count(flight->second.states, State::kFinished);
-  flights_.erase(flight);
+  const auto open = open_groups_.find(ticket);
+  if (open == open_groups_.end()) return;
+  mark_begun(open->second);
+  unfinished_ -= group_size_ - std::ranges::count(open->second.states, State::kFinished);
+  open_groups_.erase(open);
   std::erase_if(owners_, [&](const auto& entry) {
     if (entry.second.ticket == ticket) sampler_.cancel(entry.first);
     return entry.second.ticket == ticket;
   });
 }
 
-void Episodes::mark_begun(Flight& flight) {
-  if (!std::exchange(flight.has_begun, true)) --unbegun_;
+void Episodes::mark_begun(OpenGroup& open) {
+  if (!std::exchange(open.has_begun, true)) --unbegun_;
 }
 
-Episodes::Flight* Episodes::find(Ticket ticket, int sample, std::initializer_list<State> allowed,
-                                 const char* verb) {
+Episodes::OpenGroup* Episodes::find(Ticket ticket, int sample, std::initializer_list<State> allowed,
+                                    const char* verb) {
   require(sample >= 0 && sample < group_size_, "cannot ", verb, " sample ", sample, " of a group of ",
           group_size_);
-  const auto flight = flights_.find(ticket);
-  if (flight == flights_.end()) return nullptr;
+  const auto open = open_groups_.find(ticket);
+  if (open == open_groups_.end()) return nullptr;
   constexpr const char* kStates[] = {"has not begun", "is being sampled", "has begun", "is finished"};
-  const State state = flight->second.states[sample];
+  const State state = open->second.states[sample];
   require(std::ranges::count(allowed, state) > 0, "cannot ", verb, " sample ", sample, " of group ", ticket,
           ", which ", kStates[static_cast<int>(state)]);
-  return &flight->second;
+  return &open->second;
 }
 
-void Episodes::submit(Flight& flight, int first, int count, Request request) {
-  for (int sample = first; sample < first + count; ++sample) request.keys.push_back(flight.key.child(sample));
+void Episodes::submit(OpenGroup& open, int first, int count, Request request) {
+  for (int sample = first; sample < first + count; ++sample) request.keys.push_back(open.key.child(sample));
   SampleId id = sampler_.submit(request);
   for (int sample = first; sample < first + count; ++sample) {
-    owners_.emplace(id++, Owner{flight.group.ticket, sample});
-    flight.states[sample] = State::kSampling;
+    owners_.emplace(id++, Owner{open.group.ticket, sample});
+    open.states[sample] = State::kSampling;
   }
-  mark_begun(flight);
+  mark_begun(open);
 }
 
 void Episodes::begin_all(Ticket ticket, const Tokens& prompt, const std::vector<int>& limits) {
-  Flight* flight = nullptr;
+  OpenGroup* open = nullptr;
   for (int sample = 0; sample < group_size_; ++sample)
-    flight = find(ticket, sample, {State::kUnbegun}, "begin");
-  if (flight != nullptr) submit(*flight, 0, group_size_, {prompt, {}, sampling_, limits});
+    open = find(ticket, sample, {State::kUnbegun}, "begin");
+  if (open != nullptr) submit(*open, 0, group_size_, {prompt, {}, sampling_, limits});
 }
 
 void Episodes::begin(Ticket ticket, int sample, const Tokens& prompt, int role) {
-  Flight* flight = find(ticket, sample, {State::kUnbegun}, "begin");
-  if (flight == nullptr) return;
-  submit(*flight, sample, 1, {prompt, {}, sampling_});
-  flight->group.episodes[sample].role = role;
+  OpenGroup* open = find(ticket, sample, {State::kUnbegun}, "begin");
+  if (open == nullptr) return;
+  submit(*open, sample, 1, {prompt, {}, sampling_});
+  open->group.episodes[sample].role = role;
 }
 
 bool Episodes::extend(Ticket ticket, int sample, const Tokens& tokens) {
-  Flight* flight = find(ticket, sample, {State::kBetweenTurns}, "extend");
-  if (flight == nullptr) return false;
-  Rollout& rollout = flight->group.episodes[sample].rollout;
+  OpenGroup* open = find(ticket, sample, {State::kBetweenTurns}, "extend");
+  if (open == nullptr) return false;
+  Rollout& rollout = open->group.episodes[sample].rollout;
   const Index room = std::min(sampling_.max_tokens - std::ssize(rollout.records),
                               config_.max_positions - std::ssize(rollout.tokens)) -
                      std::ssize(tokens);
@@ -92,21 +92,21 @@ bool Episodes::extend(Ticket ticket, int sample, const Tokens& tokens) {
   Request request{rollout.tokens, {}, sampling_};
   request.prompt.insert(request.prompt.end(), tokens.begin(), tokens.end());
   request.sampling.max_tokens = static_cast<int>(room);
-  submit(*flight, sample, 1, std::move(request));
+  submit(*open, sample, 1, std::move(request));
   rollout.records.resize(rollout.records.size() + tokens.size(), {.in_loss = false});
   return true;
 }
 
 void Episodes::finish(Ticket ticket, int sample, double reward) {
-  Flight* flight = find(ticket, sample, {State::kUnbegun, State::kBetweenTurns}, "finish");
-  if (flight == nullptr) return;
-  mark_begun(*flight);
-  flight->group.episodes[sample].reward = reward;
-  flight->states[sample] = State::kFinished;
+  OpenGroup* open = find(ticket, sample, {State::kUnbegun, State::kBetweenTurns}, "finish");
+  if (open == nullptr) return;
+  mark_begun(*open);
+  open->group.episodes[sample].reward = reward;
+  open->states[sample] = State::kFinished;
   --unfinished_;
-  if (std::ranges::count(flight->states, State::kFinished) < group_size_) return;
-  finished_.push_back(std::move(flight->group));
-  flights_.erase(ticket);
+  if (std::ranges::count(open->states, State::kFinished) < group_size_) return;
+  finished_.push_back(std::move(open->group));
+  open_groups_.erase(ticket);
 }
 
 Index Episodes::sample(Events& events) {
@@ -131,9 +131,9 @@ void Episodes::collect(std::vector<Turn>& turns) {
     const auto [ticket, sample] = owners_.extract(id).mapped();
     Rollout turn = *sampler_.take(id);  // NOLINT(*-unchecked-optional-access): it has finished.
     turns.push_back({ticket, sample, {turn.response().begin(), turn.response().end()}, turn.finish});
-    Flight& flight = flights_.at(ticket);
-    flight.states[sample] = State::kBetweenTurns;
-    merge(flight.group.episodes[sample].rollout, std::move(turn));
+    OpenGroup& open = open_groups_.at(ticket);
+    open.states[sample] = State::kBetweenTurns;
+    merge(open.group.episodes[sample].rollout, std::move(turn));
   }
 }
 

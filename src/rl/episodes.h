@@ -43,7 +43,7 @@ class Episodes {
  private:
   enum class State : std::uint8_t { kUnbegun, kSampling, kBetweenTurns, kFinished };
 
-  struct Flight {
+  struct OpenGroup {
     Group group;
     RandomKey key;
     std::vector<State> states;
@@ -55,9 +55,9 @@ class Episodes {
     int sample;
   };
 
-  Flight* find(Ticket ticket, int sample, std::initializer_list<State> allowed, const char* verb);
-  void submit(Flight& flight, int first, int count, Request request);
-  void mark_begun(Flight& flight);
+  OpenGroup* find(Ticket ticket, int sample, std::initializer_list<State> allowed, const char* verb);
+  void submit(OpenGroup& open, int first, int count, Request request);
+  void mark_begun(OpenGroup& open);
   void collect(std::vector<Turn>& turns);
   static void merge(Rollout& whole, Rollout turn);
 
@@ -65,11 +65,20 @@ class Episodes {
   const ModelConfig& config_;
   SamplingSettings sampling_;
   int group_size_;
-  std::map<Ticket, Flight> flights_;
+  std::map<Ticket, OpenGroup> open_groups_;
   std::map<SampleId, Owner> owners_;
   std::vector<Group> finished_;
   int unbegun_ = 0;
   Index unfinished_ = 0;  ///< Rollouts.
+};
+
+/// Training or evaluation. `step` does a bounded piece of work and says what it needs, and the caller answers
+/// through `episodes`, so the same rewards and environments serve both.
+class EpisodeLoop {
+ public:
+  virtual ~EpisodeLoop() = default;
+  virtual Events step() = 0;
+  virtual Episodes& episodes() = 0;
 };
 
 }  // namespace halfbyte

@@ -4,16 +4,16 @@
 
 namespace halfbyte {
 
-/// Samples every prompt once, in order, and trains nothing. It is passive and is answered as `RlLoop` is, so
-/// the same rewards and environments serve both. It may share its source with a loop that is between steps.
-class Evaluation {
+/// Samples every prompt once, in order, and trains nothing. It may share its source with an `RlLoop` that is
+/// between steps.
+class Evaluation final : public EpisodeLoop {
  public:
   Evaluation(RolloutSource& source, const ModelConfig& config, const Curriculum& curriculum,
              const SamplingSettings& sampling, int samples, std::int64_t seed);
 
   /// A group's ticket is its prompt's index.
-  Events step();
-  Episodes& episodes() { return episodes_; }
+  Events step() override;
+  Episodes& episodes() override { return episodes_; }
 
  private:
   RolloutSource& source_;

@@ -41,7 +41,7 @@ std::vector<Responses> cut_into_updates(std::vector<Group> groups, const Setting
   return updates;
 }
 
-std::vector<Responses> deal(Responses responses, int count, const Algorithm& algorithm) {
+std::vector<Responses> shard(Responses responses, int count, const Algorithm& algorithm) {
   std::vector<std::int64_t> work;  // Backward costs about twice what forward does.
   std::int64_t total = 0;
   for (std::size_t index = 0; index < responses.size(); ++index) {

@@ -13,7 +13,7 @@ struct Response {
   double share = 0;  ///< The factor of its tokens in its update's loss.
 };
 
-/// One update's, with those of a prompt side by side.
+/// The mini-batch of one optimizer update, with a prompt's responses side by side.
 using Responses = std::vector<Response>;
 
 /// Cuts a step's groups into its updates, and leaves out the episodes that do not count.
@@ -24,7 +24,8 @@ inline bool has_gradient(double advantage, const Algorithm& algorithm) {
   return advantage != 0 || algorithm.kl_beta > 0;
 }
 
-/// Cuts an update into `count` runs of neighbours that take about the same work. Some may be empty.
-std::vector<Responses> deal(Responses responses, int count, const Algorithm& algorithm);
+/// For data parallelism: cuts an update into `count` runs of neighbours that take about the same work. Some
+/// may be empty.
+std::vector<Responses> shard(Responses responses, int count, const Algorithm& algorithm);
 
 }  // namespace halfbyte

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <array>
+
 #include "rl/group.h"
 #include "rl/loss.h"
 #include "rl/statistics.h"
 
 namespace halfbyte {
 
-/// Gathers one RL step's figures.
+/// Gathers one RL step's metrics. It is plain bytes, so that a remote trainer's can travel.
 class StepReport {
  public:
   /// `version` is that of the weights that the step trains.
@@ -16,22 +18,28 @@ class StepReport {
   /// A token of the batch. `share` is its factor in the step's loss.
   void add_token(const TokenRecord& record, const TokenLogProbs& log_probs, const TokenLoss& loss,
                  double share);
-  void add_entropy(double entropy) { entropy_.add(entropy); }
-  /// A token that was drawn only to check the promise.
+  void add_entropy(double entropy) { tallies_[kEntropy].add(entropy); }
+  /// A token that was drawn only to compare the sampler's log-prob with the trainer's.
   void add_probe(const TokenRecord& record, float trainer_log_prob);
   void add_update(double gradient_norm);
-  /// Takes in the tokens of a trainer's own report. All trainers make the same updates, so those count once.
-  void add_trainer(const StepReport& other);
+  void add_expert_load(double load);
+  /// Merges a trainer's report into this one.
+  void add(const StepReport& other);
 
   Metrics metrics(const Algorithm& algorithm) const;
 
  private:
+  // clang-format off
+  enum Name : std::uint8_t {
+    kReward, kFailed, kDead, kLength, kTruncated,
+    kStaleness, kGap, kCheckedGap, kProbed, kImportance, kEntropy, kClipped, kKl, kLoss,
+    kNorm, kSkipped, kExpertLoad,
+    kNames
+  };
+  // clang-format on
+
   Version version_;
-  Tally reward_, failed_, dead_, length_, truncated_;
-  Tally staleness_, gap_, checked_gap_, probe_, importance_, entropy_, clipped_, kl_;
-  Tally norm_;
-  double loss_ = 0;
-  double skipped_ = 0;
+  std::array<Tally, kNames> tallies_;  ///< All that is gathered, so `add` cannot miss any.
 };
 
 }  // namespace halfbyte

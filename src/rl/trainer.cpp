@@ -43,31 +43,35 @@ struct Trainer::Item {
   std::vector<float> reference{};
 };
 
-Trainer::Trainer(Engine& engine)
+Index longest_rollout(const Settings& settings, const ModelConfig& config, int longest_prompt) {
+  return std::min<Index>(Index{longest_prompt} + settings.sampling.max_tokens, config.max_positions);
+}
+
+Trainer::Trainer(Engine& engine, int longest_prompt)
     : engine_(engine),
       algorithm_(engine.settings().algorithm),
       temperature_(engine.settings().sampling.temperature) {
   if (algorithm_.kl_beta > 0 || algorithm_.log_kl) reference_ = std::make_unique<Reference>(engine);
   if (algorithm_.replay_routes) engine.scorer().replay_routes();
+  const Settings& settings = engine.settings();
+  const Index longest = longest_rollout(settings, engine.model().config, longest_prompt);
+  const Index total = Index{settings.rl.prompts} * settings.rl.group * longest;
+  engine.scorer().reserve(total, longest);
+  if (reference_) reference_->scorer.reserve(total, longest);
 }
 
 Trainer::~Trainer() = default;
 
-void Trainer::reserve(Index total, Index longest) {
-  engine_.scorer().reserve(total, longest);
-  if (reference_) reference_->scorer.reserve(total, longest);
-}
-
-void Trainer::check(const Rollout& probe, StepReport& report) {
-  const Scores scores = engine_.scorer().score(std::array{&probe}, temperature_).front();
-  for (std::size_t index = 0; index < probe.records.size(); ++index) {
-    report.add_probe(probe.records[index], scores.log_probs[index]);
+StepReport Trainer::step(const TrainTask& task) {
+  StepReport report(task.version);
+  if (task.probe) {
+    const Scores scores = engine_.scorer().score(std::array{&*task.probe}, temperature_).front();
+    for (std::size_t index = 0; index < task.probe->records.size(); ++index) {
+      report.add_probe(task.probe->records[index], scores.log_probs[index]);
+    }
   }
-}
-
-void Trainer::train(std::span<const Responses> updates, double learning_rate, StepReport& report) {
   std::vector<Items> batch;
-  for (const Responses& responses : updates) {
+  for (const Responses& responses : task.updates) {
     Items& items = batch.emplace_back();
     for (const auto& [rollout, advantage, share] : responses) items.push_back({&rollout, {advantage}, share});
     score_ahead(items, batch.size() == 1);
@@ -75,22 +79,27 @@ void Trainer::train(std::span<const Responses> updates, double learning_rate, St
   for (Items& items : batch) {
     if (algorithm_.surrogate == Surrogate::kSequenceClip) set_response_terms(items, &items == &batch.front());
     accumulate(items, report);
-    report.add_update(engine_.optimizer().step(learning_rate));
+    const double norm = engine_.optimizer().step(task.learning_rate);
+    if (task.reports_norms) report.add_update(norm);
   }
+  engine_.set_version(task.version + 1);
+  report.add_expert_load(engine_.scorer().expert_load());
+  return report;
 }
 
-void Trainer::restore(const std::filesystem::path& folder, Index optimizer_updates) {
+void Trainer::restore(const std::filesystem::path& folder, Version version, Index optimizer_updates) {
   Optimizer& optimizer = engine_.optimizer();
   const std::vector<Arena::Buffer> state = optimizer.state();
   SavedState(folder, state).restore(engine_.backend(), state);
   optimizer.set_updates(optimizer_updates);
   optimizer.publish_all();
+  engine_.set_version(version);
 }
 
 /// Takes the log-probs that must be known before the weights move. The first update needs no pass of its own,
 /// unless its loss depends on whole responses' importance weights.
 void Trainer::score_ahead(Items& items, bool is_first) const {
-  const auto fill = [&](Scorer& scorer, std::vector<float> Item::* field) {
+  const auto fill = [&](Scorer& scorer, std::vector<float> Item::*field) {
     std::vector<Scores> scores = scorer.score(Item::rollouts_of(items), temperature_);
     for (std::size_t index = 0; index < items.size(); ++index) {
       items[index].*field = std::move(scores[index].log_probs);

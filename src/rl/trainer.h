@@ -1,7 +1,7 @@
 #pragma once
 
 #include <memory>
-#include <span>
+#include <optional>
 
 #include "engine/engine.h"
 #include "rl/responses.h"
@@ -9,21 +9,29 @@
 
 namespace halfbyte {
 
-/// Turns batches of responses into new weights. It is passive, and knows nothing of samplers.
+/// One RL step's work for a trainer.
+struct TrainTask {
+  double learning_rate = 0;
+  std::vector<Responses> updates{};  ///< Its mini-batches. Among several trainers, this one's shard of each.
+  std::optional<Rollout> probe{};    ///< Drawn by the current weights, and only scored.
+  bool syncs_weights = false;        ///< Whether the samplers get the new weights.
+  Version version = 0;               ///< Of the weights to train.
+  bool reports_norms = true;         ///< All trainers see the same gradient norms, so only one reports them.
+};
+
+/// The most tokens that a rollout may have, with its prompt.
+Index longest_rollout(const Settings& settings, const ModelConfig& config, int longest_prompt);
+
+/// Turns batches of responses into new weights. It knows nothing of samplers.
 class Trainer {
  public:
   /// The engine's weights as they are now become the KL reference, if the algorithm has one.
-  explicit Trainer(Engine& engine);
+  Trainer(Engine& engine, int longest_prompt);
   ~Trainer();
 
-  /// Makes room for batches of `total` tokens, of which one rollout has at most `longest`.
-  void reserve(Index total, Index longest);
-  /// Scores a rollout that the current weights drew, only to check the promise.
-  void check(const Rollout& probe, StepReport& report);
-  /// Takes one RL step. Among several trainers, each is given its own part of every update.
-  void train(std::span<const Responses> updates, double learning_rate, StepReport& report);
+  StepReport step(const TrainTask& task);
   /// Takes the masters and moments of a checkpoint, and publishes them.
-  void restore(const std::filesystem::path& folder, Index optimizer_updates);
+  void restore(const std::filesystem::path& folder, Version version, Index optimizer_updates);
 
  private:
   struct Reference;

@@ -11,10 +11,9 @@ import support
 from in_process import stand_in_for_ray
 
 import halfbyte as hb
-from halfbyte._cluster.connection import _choose_berth
-from halfbyte._cluster.venue import ClusterVenue
+from halfbyte._cluster.connection import _choose_resources
+from halfbyte._cluster.engine import RemoteEngine, TrainerLost
 from halfbyte._config import load_config
-from halfbyte._venue import TrainerLost
 
 # Adam would magnify the rounding of gradients that are nearly zero.
 SGD = {"optimizer.kind": "sgd", "optimizer.lr": 0.1}
@@ -24,7 +23,7 @@ OF_THE_STEP = ("reward", "tokens", "tokens_checked", "logprob_diff_max", "entrop
 
 
 @pytest.fixture
-def carriers(monkeypatch):
+def transports(monkeypatch):
     return stand_in_for_ray(monkeypatch)
 
 
@@ -55,7 +54,7 @@ def assert_every_prompt_once(out):
 
 
 @pytest.mark.parametrize("lean", ["off", "on"])
-def test_a_lone_trainer_makes_the_local_update(tiny_model, tmp_path, carriers, device, lean):
+def test_a_lone_trainer_makes_the_local_update(tiny_model, tmp_path, transports, device, lean):
     """On a GPU its gradients, norm and weights all pass through NCCL."""
     run = {"steps": 1, "device": device, "set": SGD | {"optimizer.lean_gradients": lean}}
     (local,) = support.train(tiny_model, tmp_path / "local", **run)
@@ -69,17 +68,25 @@ def test_a_lone_trainer_makes_the_local_update(tiny_model, tmp_path, carriers, d
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "mxfp8"])
 @pytest.mark.parametrize("lr", [1e-3, 1e-6])
-def test_samplers_get_the_trainers_very_weights(tiny_model, tmp_path, carriers, device, recipe, lr):
+def test_samplers_get_the_trainers_very_weights(tiny_model, tmp_path, transports, device, recipe, lr):
     rows = train(tiny_model, tmp_path, device=device, recipe=recipe, lr=lr)
     assert all(row["logprob_diff_max"] == 0 and row["tokens_checked"] == row["tokens"] > 0 for row in rows)
 
 
-def test_small_updates_send_few_bytes(tiny_model, tmp_path, carriers):
+def test_a_cluster_reports_every_metric_that_a_local_run_does(tiny_model, tmp_path, transports):
+    run = {"steps": 1, "recipe": "fp32", "set": {"algorithm.kl_beta": 0.1}}
+    (local,) = support.train(tiny_model, tmp_path / "local", **run)
+    (row,) = train(tiny_model, tmp_path / "cluster", trainers=2, **run)
+    assert [name for name in local if local[name] is not None and row[name] is None] == []
+    assert row["expert_load"] >= 1 and row["updates_skipped"] == 0
+
+
+def test_small_updates_send_few_bytes(tiny_model, tmp_path, transports):
     small, large = (train(tiny_model, tmp_path / str(lr), steps=2, lr=lr)[-1] for lr in (1e-6, 1e-1))
     assert small["weight_bytes"] < large["weight_bytes"] / 10
 
 
-def test_a_synchronous_run_ends_with_the_local_bytes(tiny_model, tmp_path, carriers):
+def test_a_synchronous_run_ends_with_the_local_bytes(tiny_model, tmp_path, transports):
     run = {"set": {"eval.source": support.PROMPTS[:5], "eval.every": 2, "algorithm.replay_routes": True}}
     support.train(tiny_model, tmp_path / "local", **run)
     train(tiny_model, tmp_path / "cluster", samplers=3, **run)
@@ -114,7 +121,7 @@ def test_a_synchronous_run_ends_with_the_local_bytes(tiny_model, tmp_path, carri
     ],
 )
 def test_several_trainers_make_one_trainers_update(
-    tiny_model, tmp_path, carriers, trainers, settings, tolerance
+    tiny_model, tmp_path, transports, trainers, settings, tolerance
 ):
     run = {"steps": 1, "max_tokens": 200, "set": SGD | settings}
     (local,) = support.train(tiny_model, tmp_path / "local", **run)
@@ -128,7 +135,7 @@ def test_several_trainers_make_one_trainers_update(
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-baseline"])
-def test_several_trainers_keep_the_promise_and_save_their_masters(tiny_model, tmp_path, carriers, recipe):
+def test_several_trainers_keep_the_promise_and_save_their_masters(tiny_model, tmp_path, transports, recipe):
     rows = train(tiny_model, tmp_path, trainers=3, recipe=recipe, set={"optimizer.lean_masters": "on"})
     assert all(row["logprob_diff_max"] == 0 and row["tokens_checked"] == row["tokens"] > 0 for row in rows)
     saved, exact = masters(tmp_path / "model"), masters(last_checkpoint(tmp_path))
@@ -137,7 +144,7 @@ def test_several_trainers_keep_the_promise_and_save_their_masters(tiny_model, tm
     assert len(sizes) == 3 and max(sizes) < 1.3 * min(sizes)
 
 
-def test_a_checkpoint_resumes_with_any_number_of_trainers(tiny_model, tmp_path, carriers):
+def test_a_checkpoint_resumes_with_any_number_of_trainers(tiny_model, tmp_path, transports):
     run = {"recipe": "fp32", "lr": 1e-4, "set": {"optimizer.epsilon": 1e-4}}
     unbroken = support.train(tiny_model, tmp_path / "local", **run)
     out = tmp_path / "moved"
@@ -145,12 +152,12 @@ def test_a_checkpoint_resumes_with_any_number_of_trainers(tiny_model, tmp_path, 
     train(tiny_model, out, trainers=3, steps=2, resume=True, **run)
     train(tiny_model, out, trainers=2, steps=3, resume=True, **run)
     rows = support.train(tiny_model, out, ray="", resume=True, **run)
-    assert len(carriers) == 2
+    assert len(transports) == 2
     assert [row["reward"] for row in rows] == [row["reward"] for row in unbroken]
     assert update_error(tiny_model, out, tmp_path / "local") < 1e-3
 
 
-def test_a_damaged_part_of_a_checkpoint_is_named(tiny_model, tmp_path, carriers):
+def test_a_damaged_part_of_a_checkpoint_is_named(tiny_model, tmp_path, transports):
     train(tiny_model, tmp_path, trainers=2, steps=1)
     part = last_checkpoint(tmp_path) / "state-1.safetensors"
     part.write_bytes(part.read_bytes()[:-4] + b"oops")
@@ -162,14 +169,14 @@ def losing_samplers():
     """Once a step, one that has rollouts to draw, and so two calls. Now and then, any other."""
     steps_hit = set()
 
-    def meddle(carrier):
-        busy = [worker for worker in carrier.samplers if len(carrier.calls[worker]) == 2]
-        if busy and carrier.steps not in steps_hit:
-            steps_hit.add(carrier.steps)
-        elif carrier.dice.random() > 0.05:
+    def meddle(transport):
+        busy = [worker for worker in transport.samplers if len(transport.calls[worker]) == 2]
+        if busy and transport.steps not in steps_hit:
+            steps_hit.add(transport.steps)
+        elif transport.dice.random() > 0.05:
             return
-        carrier.lose_sampler((busy or carrier.samplers)[0])
-        carrier.add_sampler()
+        transport.lose_sampler((busy or transport.samplers)[0])
+        transport.add_sampler()
 
     return meddle
 
@@ -220,23 +227,23 @@ def test_an_asynchronous_run_keeps_its_bound_through_losses(tiny_model, tmp_path
     assert_every_prompt_once(tmp_path)
 
 
-def test_a_stalled_sampler_pins_few_parcels_and_catches_up(tiny_model, tmp_path, monkeypatch):
-    def stall(carrier):
-        carrier.stalled = {carrier.samplers[0]} if 2 <= carrier.steps < 16 else set()
+def test_a_stalled_sampler_pins_few_blobs_and_catches_up(tiny_model, tmp_path, monkeypatch):
+    def stall(transport):
+        transport.stalled = {transport.samplers[0]} if 2 <= transport.steps < 16 else set()
 
-    carriers = stand_in_for_ray(monkeypatch, stall)
+    transports = stand_in_for_ray(monkeypatch, stall)
     settings = {"rl.at_bound": "drop", "rl.probe_every": 0, "engine.max_sequences": 4}
     rows = train(tiny_model, tmp_path, steps=20, max_staleness=2, set=settings)
     assert sum(row["groups_dropped"] for row in rows) > 0
-    assert carriers[0].most_parcels <= 6
+    assert transports[0].most_blobs <= 6
 
 
 def test_a_sampler_that_joins_gets_work(tiny_model, tmp_path, monkeypatch):
-    def swap(carrier):
-        if carrier.steps == 2 and len(carrier.samplers) == 1:
-            carrier.add_sampler()
-        if carrier.steps == 4 and len(carrier.samplers) == 2:
-            carrier.lose_sampler(carrier.samplers[0])
+    def swap(transport):
+        if transport.steps == 2 and len(transport.samplers) == 1:
+            transport.add_sampler()
+        if transport.steps == 4 and len(transport.samplers) == 2:
+            transport.lose_sampler(transport.samplers[0])
 
     stand_in_for_ray(monkeypatch, swap)
     rows = train(tiny_model, tmp_path, samplers=1, steps=6)
@@ -245,11 +252,11 @@ def test_a_sampler_that_joins_gets_work(tiny_model, tmp_path, monkeypatch):
 
 
 def test_a_lost_trainer_restarts_the_run_from_its_checkpoint(tiny_model, tmp_path, monkeypatch):
-    def lose_trainer(carrier):
-        if carrier.steps == 3 and len(carriers) < 3:
+    def lose_trainer(transport):
+        if transport.steps == 3 and len(transports) < 3:
             raise TrainerLost("trainer 0 is lost")
 
-    carriers = stand_in_for_ray(monkeypatch, lose_trainer)
+    transports = stand_in_for_ray(monkeypatch, lose_trainer)
     run = {"steps": 8, "save_every": 2, "data": MANY_PROMPTS}
     support.train(tiny_model, tmp_path / "local", **run)
     rows = train(
@@ -264,11 +271,11 @@ def test_a_lost_trainer_restarts_the_run_from_its_checkpoint(tiny_model, tmp_pat
 
 
 def test_a_restart_keeps_the_rows_of_a_generator(tiny_model, tmp_path, monkeypatch, caplog):
-    def lose_trainer(carrier):
-        if carrier.steps == 2 and len(carriers) == 1:
+    def lose_trainer(transport):
+        if transport.steps == 2 and len(transports) == 1:
             raise TrainerLost("trainer 0 is lost")
 
-    carriers = stand_in_for_ray(monkeypatch, lose_trainer)
+    transports = stand_in_for_ray(monkeypatch, lose_trainer)
     assert len(train(tiny_model, tmp_path, data=iter(support.PROMPTS))) == 4
     assert "restarts from the beginning" in caplog.text
 
@@ -276,7 +283,7 @@ def test_a_restart_keeps_the_rows_of_a_generator(tiny_model, tmp_path, monkeypat
 def test_a_checkpoint_counts_before_the_evaluation_after_it_ends(tiny_model, tmp_path, monkeypatch):
     seen = []
 
-    def watch(carrier):
+    def watch(transport):
         if not (tmp_path / "eval" / "step-000002.jsonl").exists():
             seen.extend(tmp_path.glob("checkpoints/*/manifest.json"))
 
@@ -286,27 +293,27 @@ def test_a_checkpoint_counts_before_the_evaluation_after_it_ends(tiny_model, tmp
 
 
 def test_a_ready_batch_is_trained_though_no_sampler_is_left_to_probe(tiny_model, tmp_path, monkeypatch):
-    def lose_all(carrier):
+    def lose_all(transport):
         assert next(calls) < 5000, "the run waits for a sampler"
-        if loops and loops[0].is_updating and carrier.samplers:
-            carrier.lose_sampler(carrier.samplers[0])
+        if loops and loops[0].is_updating and transport.samplers:
+            transport.lose_sampler(transport.samplers[0])
 
-    calls, loops, start_loop = itertools.count(), [], ClusterVenue.start_loop
-    monkeypatch.setattr(ClusterVenue, "start_loop", lambda *both: loops.append(start_loop(*both)) or loops[0])
+    calls, loops, start_loop = itertools.count(), [], RemoteEngine.start_loop
+    monkeypatch.setattr(RemoteEngine, "start_loop", lambda *both: loops.append(start_loop(*both)) or loops[0])
     stand_in_for_ray(monkeypatch, lose_all)
     (row,) = train(tiny_model, tmp_path, samplers=1, steps=1, max_staleness=1)
     assert row["tokens"] > 0 == row["tokens_probed"]
 
 
 def test_restarts_that_get_no_further_end_the_run(tiny_model, tmp_path, monkeypatch):
-    def lose_trainer(carrier):
-        if carrier.steps == 2:
+    def lose_trainer(transport):
+        if transport.steps == 2:
             raise TrainerLost("trainer 0 is lost")
 
-    carriers = stand_in_for_ray(monkeypatch, lose_trainer)
+    transports = stand_in_for_ray(monkeypatch, lose_trainer)
     with pytest.raises(hb.InputError, match=r"trainer 0 is lost\n.*2 restarts \(cluster.max_restarts\)"):
         train(tiny_model, tmp_path, set={"cluster.max_restarts": 2})
-    assert len(carriers) == 3
+    assert len(transports) == 3
 
 
 def test_a_trainers_plan_has_its_share_of_the_state_and_no_cache(tiny_model):
@@ -331,29 +338,29 @@ def test_a_trainers_plan_has_its_share_of_the_state_and_no_cache(tiny_model):
         ({"ray": "ray://head:10001"}, "Ray Client"),
     ],
 )
-def test_what_a_cluster_cannot_do_is_refused(tiny_model, tmp_path, carriers, flags, message):
+def test_what_a_cluster_cannot_do_is_refused(tiny_model, tmp_path, transports, flags, message):
     with pytest.raises(hb.InputError, match=message):
         support.train(tiny_model, tmp_path / "run", **flags)
     assert not (tmp_path / "run").exists()
 
 
-def berth(model, nodes, address="auto", part=slice(3), **settings):
+def resources(model, nodes, address="auto", part=slice(3), **settings):
     flags = {"model": model, "ray": address, "samplers": 2}
-    return dataclasses.astuple(_choose_berth(load_config(None, flags, settings), nodes))[part]
+    return dataclasses.astuple(_choose_resources(load_config(None, flags, settings), nodes))[part]
 
 
 def test_each_worker_takes_a_card_or_the_cores_that_let_all_fit(tiny_model):
-    assert berth(tiny_model, [{"CPU": 8}, {"CPU": 8}, {}]) == ("cpu", 4, {"CPU": 4})
-    assert berth(tiny_model, [{"CPU": 8}], engine={"threads": 3}) == ("cpu", 3, {"CPU": 3})
-    assert berth(tiny_model, [{"CPU": 8}, {"GPU": 1}]) == ("cuda", 0, {"GPU": 1})
-    assert berth(tiny_model, [{"CPU": 6, "GPU": 8}], recipe={"preset": "fp32"}) == ("cpu", 2, {"CPU": 2})
+    assert resources(tiny_model, [{"CPU": 8}, {"CPU": 8}, {}]) == ("cpu", 4, {"CPU": 4})
+    assert resources(tiny_model, [{"CPU": 8}], engine={"threads": 3}) == ("cpu", 3, {"CPU": 3})
+    assert resources(tiny_model, [{"CPU": 8}, {"GPU": 1}]) == ("cuda", 0, {"GPU": 1})
+    assert resources(tiny_model, [{"CPU": 6, "GPU": 8}], recipe={"preset": "fp32"}) == ("cpu", 2, {"CPU": 2})
     with pytest.raises(hb.InputError, match="3 in all, and this machine has 1"):
-        berth(tiny_model, [{"CPU": 3, "GPU": 1}], "local")
+        resources(tiny_model, [{"CPU": 3, "GPU": 1}], "local")
 
 
 def test_workers_on_one_machine_share_its_memory(tiny_model):
     def cap(*nodes, **engine):
-        return berth(
+        return resources(
             tiny_model, [{"CPU": 6, "memory": 96 * 2**30} | node for node in nodes], part=3, engine=engine
         )
 

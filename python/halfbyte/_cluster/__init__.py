@@ -1,1 +1,1 @@
-"""Training on Ray. src/cluster decides what happens; this package places workers, carries and restarts."""
+"""Training on Ray. src/cluster decides what happens; this package places workers and makes its calls."""

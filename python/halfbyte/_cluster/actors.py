@@ -1,4 +1,4 @@
-"""What runs in Ray's worker processes: the engine's workers, with their parcels in the object store."""
+"""What runs in Ray's worker processes: the engine's workers, with their blobs in the object store."""
 
 import os
 from collections.abc import Sequence
@@ -15,39 +15,40 @@ from halfbyte._errors import InputError
 
 
 class _Actor:
-    _worker: _core.SamplerWorker | _core.TrainerWorker
+    _worker: _core.RolloutWorker | _core.TrainerWorker
 
-    def exchange(self, body: bytes, *parcels: NDArray[np.uint8]) -> tuple[bytes, list[Any]]:
-        """Ray first fetches the parcels from where they were put. The driver gets only references."""
-        reply, outgoing = self._worker.exchange(body, parcels)
-        return reply, [ray.put(parcel) for parcel in outgoing]
+    def exchange(self, body: bytes, *blobs: NDArray[np.uint8]) -> tuple[bytes, list[Any]]:
+        """Ray first fetches the blobs from where they were put. The driver gets only references."""
+        reply, outgoing = self._worker.exchange(body, blobs)
+        return reply, [ray.put(blob) for blob in outgoing]
 
 
-class Sampler(_Actor):
-    def open(self, release: str, brief: bytes) -> str:
-        place = _check_release(release)
-        self._worker = _core.SamplerWorker(brief)
-        return place
+class RolloutWorker(_Actor):
+    def open(self, release: str, spec: bytes) -> str:
+        address = _check_release(release)
+        self._worker = _core.RolloutWorker(spec)
+        return address
 
 
 class Trainer(_Actor):
     def open(self, release: str, shared_files: Sequence[str]) -> str:
-        place = _check_release(release)
+        address = _check_release(release)
         for path in shared_files:
             if not os.path.exists(path):
                 raise InputError(
-                    f"the trainer on {place} cannot see {os.path.dirname(path)}; the model and the run's "
+                    f"the trainer on {address} cannot see {os.path.dirname(path)}; the model and the run's "
                     "folder must be on a file system that the driver and the trainers mount at the same path"
                 )
         self._worker = _core.TrainerWorker(find_nccl())
-        return place
+        return address
 
 
 def _check_release(release: str) -> str:
     """Returns where this process is."""
-    place = f"{ray.util.get_node_ip_address()} (pid {os.getpid()})"
+    address = f"{ray.util.get_node_ip_address()} (pid {os.getpid()})"
     if release != halfbyte.__version__:
         raise InputError(
-            f"{place} has Halfbyte {halfbyte.__version__}, and the driver {release}; install the same on both"
+            f"{address} has Halfbyte {halfbyte.__version__}, and the driver {release}; "
+            "install the same on both"
         )
-    return place
+    return address

@@ -22,20 +22,20 @@ _CONNECT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Berth:
+class WorkerResources:
     """What one worker runs on."""
 
     device: str
     threads: int
-    resources: dict[str, float]
-    """Those that Ray sets aside for it."""
+    reserved: dict[str, float]
+    """What Ray sets aside for it."""
 
     memory: dict[str, float]
     """A cap for its memory plan, as a setting of the engine."""
 
 
 @contextlib.contextmanager
-def connect(config: Config) -> Iterator[Berth]:
+def connect(config: Config) -> Iterator[WorkerResources]:
     """A program that has called `ray.init` itself keeps that connection."""
     if importlib.util.find_spec("ray") is None:
         raise InputError("--ray needs Ray; install it with `pip install 'halfbyte[ray]'`")
@@ -50,7 +50,7 @@ def connect(config: Config) -> Iterator[Berth]:
                 stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its warnings.
                 stack.callback(ray.shutdown)
                 _init(config)
-        yield _choose_berth(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        yield _choose_resources(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
 
 
 def _init(config: Config) -> None:
@@ -105,7 +105,7 @@ def _keeping_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
-def _choose_berth(config: Config, nodes: Sequence[Mapping[str, float]]) -> Berth:
+def _choose_resources(config: Config, nodes: Sequence[Mapping[str, float]]) -> WorkerResources:
     samplers, trainers = config.cluster.samplers, config.cluster.trainers
     device, threads = config.native["engine"]["device"], config.native["engine"]["threads"]
     is_local = config.cluster.address == _LOCAL
@@ -116,17 +116,17 @@ def _choose_berth(config: Config, nodes: Sequence[Mapping[str, float]]) -> Berth
                 f"--ray local needs a GPU for each sampler and trainer, {samplers + trainers} in all, and "
                 f"this machine has {gpus}; ask for fewer, use --device cpu, or leave out --ray"
             )
-        return Berth("cuda", threads, {"GPU": 1}, _share_memory(config, nodes, "GPU", 1))
+        return WorkerResources("cuda", threads, {"GPU": 1}, _share_memory(config, nodes, "GPU", 1))
     if is_local:  # At staleness 0, samplers and trainers take turns on the same cores.
         at_once = samplers + trainers if config.native["rl"]["max_staleness"] else max(samplers, trainers)
         threads = threads or max(1, len(os.sched_getaffinity(0)) // at_once)
-        return Berth("cpu", threads, {"CPU": 1}, _share_memory(config, nodes, "CPU", 1))
+        return WorkerResources("cpu", threads, {"CPU": 1}, _share_memory(config, nodes, "CPU", 1))
     cores = [int(node.get("CPU", 0)) for node in nodes]
     fitting = (
         each for each in range(1, max(cores) + 1) if sum(n // each for n in cores) >= samplers + trainers
     )
     threads = threads or max(fitting, default=1)
-    return Berth("cpu", threads, {"CPU": threads}, _share_memory(config, nodes, "CPU", threads))
+    return WorkerResources("cpu", threads, {"CPU": threads}, _share_memory(config, nodes, "CPU", threads))
 
 
 def _share_memory(

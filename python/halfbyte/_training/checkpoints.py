@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from halfbyte import _core
+from halfbyte._cluster.engine import AnyEngine, TrainerLost
 from halfbyte._config import Config
 from halfbyte._config.sections import RunSettings
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
 from halfbyte._records import writing
 from halfbyte._training.folder import RunFolder
-from halfbyte._venue import Loop, TrainerLost, Venue
 
 _log = logging.getLogger("halfbyte")
 
@@ -26,7 +27,7 @@ def saved_checkpoints(folder: RunFolder) -> list[Path]:
     return [path for path in _attempts(folder) if (path / _MANIFEST).exists()]
 
 
-def check_disk(folder: RunFolder, config: Config, engine: Venue) -> None:
+def check_disk(folder: RunFolder, config: Config, engine: AnyEngine) -> None:
     """An old checkpoint goes only once a new one is whole, so there is briefly one more than is kept."""
     run = config.run
     most = min(run.keep_checkpoints + 1, config.native["rl"]["steps"]) if run.save_checkpoints else 0
@@ -47,7 +48,7 @@ def remove_unfinished(folder: RunFolder) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def resume(loop: Loop, folder: RunFolder) -> None:
+def resume(loop: _core.Loop, folder: RunFolder) -> None:
     """Continues from the newest checkpoint. It never falls back to an older one unasked."""
     saved = saved_checkpoints(folder)
     if not saved:
@@ -64,7 +65,7 @@ def resume(loop: Loop, folder: RunFolder) -> None:
 
 
 class Saver:
-    def __init__(self, loop: Loop, folder: RunFolder, files: ModelFiles, settings: RunSettings) -> None:
+    def __init__(self, loop: _core.Loop, folder: RunFolder, files: ModelFiles, settings: RunSettings) -> None:
         self._loop, self._folder, self._files, self._settings = loop, folder, files, settings
         self._last_step = loop.steps_taken
         self._last_time = time.monotonic()

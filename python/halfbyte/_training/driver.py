@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
-from halfbyte._cluster.site import RaySite
+from halfbyte._cluster.engine import AnyEngine, TrainerLost
+from halfbyte._cluster.session import RaySession
 from halfbyte._config import Config
 from halfbyte._config.files import saved_sections, to_toml
 from halfbyte._console import Progress
@@ -24,11 +25,10 @@ from halfbyte._training.inputs import Inputs, check_prompts, load_inputs, open_j
 from halfbyte._training.signals import StopSignals
 from halfbyte._training.summary import metrics_row, progress_line, summarize
 from halfbyte._training.trackers import check_trackers, open_trackers
-from halfbyte._venue import TrainerLost, Venue
 
 _log = logging.getLogger("halfbyte")
 
-_OpenVenue = Callable[[ModelFiles, int], AbstractContextManager[Venue]]
+_OpenEngine = Callable[[ModelFiles, int], AbstractContextManager[AnyEngine]]
 
 
 def run(
@@ -42,9 +42,9 @@ def run(
     # Once: a restart must see the same rows, and a generator has no second turn.
     inputs = load_inputs(config)
 
-    def attempt(open_venue: _OpenVenue, resume: bool, **more: int) -> dict[str, Any]:
+    def attempt(open_engine: _OpenEngine, resume: bool, **more: int) -> dict[str, Any]:
         with ExitStack() as stack:
-            driver = _Driver(config, inputs, folder, open_venue, stack, signals, resume)
+            driver = _Driver(config, inputs, folder, open_engine, stack, signals, resume)
             stack.enter_context(signals)
             driver.train()
             return driver.finish({**notes, **more})
@@ -52,19 +52,19 @@ def run(
     if not config.cluster.address:
         summary = attempt(partial(_open_engine, config), resume)
     else:
-        with RaySite(config, folder) as site:
+        with RaySession(config, folder) as session:
             for restarts in itertools.count():
                 try:
-                    summary = attempt(site.open_venue, resume or restarts > 0, restarts=restarts)
+                    summary = attempt(session.open_engine, resume or restarts > 0, restarts=restarts)
                     break
                 except TrainerLost as loss:
                     signals.pass_on()  # A run that was told to stop does not start again.
-                    site.allow_restart(loss)
+                    session.allow_restart(loss)
     signals.pass_on()
     return summary
 
 
-def _open_engine(config: Config, files: ModelFiles, longest_prompt: int) -> AbstractContextManager[Venue]:
+def _open_engine(config: Config, files: ModelFiles, longest_prompt: int) -> AbstractContextManager[AnyEngine]:
     return nullcontext(files.open_engine(config, training=True, longest_prompt=longest_prompt))
 
 
@@ -74,7 +74,7 @@ class _Driver:
         config: Config,
         inputs: Inputs,
         folder: RunFolder,
-        open_venue: _OpenVenue,
+        open_engine: _OpenEngine,
         stack: ExitStack,
         signals: StopSignals,
         resume: bool,
@@ -92,7 +92,7 @@ class _Driver:
             self._judge.check(self._held_out.rows, config.eval.samples)
 
         longest = max(map(len, data.token_ids))
-        self._engine = engine = stack.enter_context(open_venue(files, longest))
+        self._engine = engine = stack.enter_context(open_engine(files, longest))
         for prompts in filter(None, (data, self._held_out)):
             check_prompts(prompts, engine)
         checkpoints.remove_unfinished(folder)

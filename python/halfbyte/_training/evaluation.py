@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._config.config import is_given
 from halfbyte._console import Progress
@@ -16,13 +17,12 @@ from halfbyte._records import to_json, to_json_lines, write_atomically
 from halfbyte._training.exchange import Exchange, Group, Judge, curriculum_of
 from halfbyte._training.folder import RunFolder, fresh_folder_name
 from halfbyte._training.inputs import check_prompts, load_prompts, open_judge
-from halfbyte._venue import Venue
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 def evaluate(
-    engine: Venue,
+    engine: AnyEngine,
     data: TokenizedDataset,
     judge: Judge,
     config: Config,

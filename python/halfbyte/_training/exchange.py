@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 from halfbyte import _core
 from halfbyte._data import Row, TokenizedDataset
-from halfbyte._venue import Passive
 
 # How long to wait for an answer when the engine has nothing else to do, before looking at signals again.
 _IDLE_SECONDS = 0.05
@@ -29,7 +28,7 @@ class Sample:
 class Group:
     """The rollouts of one prompt."""
 
-    loop: Passive
+    loop: _core.EpisodeLoop
     ticket: int
     index: int
     row: Row
@@ -78,7 +77,9 @@ def curriculum_of(data: TokenizedDataset) -> _core.Curriculum:
 
 
 class Exchange:
-    def __init__(self, loop: Passive, data: TokenizedDataset, judge: Judge, group_size: int) -> None:
+    def __init__(
+        self, loop: _core.EpisodeLoop, data: TokenizedDataset, judge: Judge, group_size: int
+    ) -> None:
         self.groups: dict[int, Group] = {}
         """By ticket. Those that were trained stay until the caller takes them."""
 

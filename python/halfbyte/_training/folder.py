@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 from typing import Self
 
+from halfbyte._cluster.engine import AnyEngine
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
 from halfbyte._records import StepLog, writing
-from halfbyte._venue import Venue
 
 
 def fresh_folder_name(prefix: str = "") -> str:
@@ -84,7 +84,7 @@ class RunFolder:
         for log in self._logs:
             log.sync()
 
-    def save_model(self, engine: Venue, files: ModelFiles) -> None:
+    def save_model(self, engine: AnyEngine, files: ModelFiles) -> None:
         partial = self.path / "model.partial"
         with writing(self.model):
             shutil.rmtree(partial, ignore_errors=True)

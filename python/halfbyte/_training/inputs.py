@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._config.config import is_given
 from halfbyte._data import DataSettings, TokenizedDataset, load_dataset, tokenize
@@ -15,7 +16,6 @@ from halfbyte._rewards import RewardPool
 from halfbyte._training.environments import EnvironmentJudge
 from halfbyte._training.exchange import Judge
 from halfbyte._training.grading import RewardJudge
-from halfbyte._venue import Venue
 
 _log = logging.getLogger("halfbyte")
 
@@ -49,7 +49,7 @@ def prompts_of(texts: list[str], settings: DataSettings, files: ModelFiles) -> T
     return tokenize(load_dataset(replace(settings, source=rows)), files.need_tokenizer(), settings)
 
 
-def check_prompts(data: TokenizedDataset, engine: Venue) -> None:
+def check_prompts(data: TokenizedDataset, engine: AnyEngine) -> None:
     """Refuses now, by its row, a prompt that the sampler would refuse in the middle of a run."""
     positions, vocabulary = engine.max_positions, engine.vocabulary
     for row, tokens in zip(data.rows, data.token_ids, strict=True):

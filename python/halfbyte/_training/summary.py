@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import halfbyte
+from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._training.folder import RunFolder
-from halfbyte._venue import Venue
 
 # The engine reports every figure as a float.
 _COUNTS = frozenset(
@@ -31,7 +31,7 @@ def progress_line(row: Mapping[str, Any]) -> str:
     )
 
 
-def summarize(folder: RunFolder, config: Config, engine: Venue, is_finished: bool) -> dict[str, Any]:
+def summarize(folder: RunFolder, config: Config, engine: AnyEngine, is_finished: bool) -> dict[str, Any]:
     """From the logs, so that it covers the steps before a resume too."""
     rows, evaluations = list(folder.metrics.rows()), list(folder.evaluations.rows())
 

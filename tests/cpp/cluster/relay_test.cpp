@@ -12,15 +12,15 @@ namespace {
 
 constexpr int kRanks = 3;
 
-/// Carries one round. Each parcel is freed as soon as its reader lets go, as a transport's may be.
+/// Carries one round. Each blob is freed as soon as its reader lets go, as a transport's may be.
 void carry_round(std::array<Relay, kRanks>& relays) {
   std::array<std::map<int, Bytes>, kRanks> inboxes;
   for (int sender = 0; sender < kRanks; ++sender) {
-    const auto [stance, parcels] = relays[sender].collect(600);
-    ASSERT_EQ(stance, Relay::Stance::kAwaitsRound);
-    for (const auto& [addressee, bytes] : parcels) {
+    const auto [state, blobs] = relays[sender].collect(600);
+    ASSERT_EQ(state, Relay::State::kAwaitsRound);
+    for (const auto& [destination, bytes] : blobs) {
       for (int rank = 0; rank < kRanks; ++rank) {
-        if (rank == addressee || (addressee == kOtherTrainers && rank != sender))
+        if (rank == destination || (destination == kOtherTrainers && rank != sender))
           inboxes[rank][sender] = bytes;
       }
     }
@@ -37,7 +37,7 @@ TEST(RelayTest, AReductionAndABroadcastLeaveEveryRankWithTheSums) {
   std::array<Relay, kRanks> relays;
   std::array<std::future<std::vector<float>>, kRanks> results;
   for (int rank = 0; rank < kRanks; ++rank) {
-    relays[rank].set_stance(Relay::Stance::kWorking);
+    relays[rank].set_state(Relay::State::kWorking);
     results[rank] = std::async(std::launch::async, [&, rank] {
       std::vector<float> values(kSize);
       for (Index index = 0; index < kSize; ++index) values[index] = static_cast<float>(index << rank);
@@ -59,11 +59,11 @@ TEST(RelayTest, AReductionAndABroadcastLeaveEveryRankWithTheSums) {
 
 TEST(RelayTest, AReaderThatFailsDoesNotHoldUpTheDelivery) {
   Relay relay;
-  relay.set_stance(Relay::Stance::kWorking);
+  relay.set_state(Relay::State::kWorking);
   auto task = std::async(std::launch::async, [&] {
-    relay.end_round([](const Relay::Incoming& parcels) { decode<int>(parcels.at(1)); });
+    relay.end_round([](const Relay::Incoming& blobs) { decode<int>(blobs.at(1)); });
   });
-  ASSERT_EQ(relay.collect(600).first, Relay::Stance::kAwaitsRound);
+  ASSERT_EQ(relay.collect(600).first, Relay::State::kAwaitsRound);
   const Bytes damaged(64);
   relay.deliver({{1, damaged}});
   EXPECT_THROW(task.get(), std::runtime_error);

@@ -7,16 +7,16 @@
 namespace halfbyte::test {
 namespace {
 
-TrainerOrder an_order() {
+TrainerCommand a_command() {
   const Rollout rollout{{1, 2, 3}, {{-0.5F, 4, 3, false}}, {7, 8}, Finish::kEndToken};
   return {.task = task::Train{0.25, {{}, {{rollout, -1.5, 0.125}}}, std::nullopt, true}};
 }
 
 TEST(WireTest, ANestedValueComesBackAsItWent) {
-  const auto order = decode<TrainerOrder>(encode(an_order()));
-  EXPECT_FALSE(order.senders);
-  const auto train = std::get<task::Train>(order.task.value_or(Task{}));
-  EXPECT_TRUE(train.learning_rate == 0.25 && train.sends_changes && !train.probe);
+  const auto command = decode<TrainerCommand>(encode(a_command()));
+  EXPECT_FALSE(command.senders);
+  const auto train = std::get<task::Train>(command.task.value_or(Task{}));
+  EXPECT_TRUE(train.learning_rate == 0.25 && train.syncs_weights && !train.probe);
   ASSERT_TRUE(train.updates.size() == 2 && train.updates[0].empty() && train.updates[1].size() == 1);
   const auto& [rollout, advantage, share] = train.updates[1][0];
   EXPECT_TRUE(advantage == -1.5 && share == 0.125 && rollout.finish == Finish::kEndToken);
@@ -26,12 +26,12 @@ TEST(WireTest, ANestedValueComesBackAsItWent) {
 }
 
 TEST(WireTest, AnyFlippedBitOrLostTailIsNoticed) {
-  const Bytes whole = encode(an_order());
+  const Bytes whole = encode(a_command());
   for (std::size_t index = 0; index < whole.size(); ++index) {
     Bytes flipped = whole;
     flipped[index] ^= std::byte{1} << index % 8;
-    EXPECT_THROW(decode<TrainerOrder>(flipped), std::runtime_error) << index;
-    EXPECT_THROW(decode<TrainerOrder>(ByteView(whole).first(index)), std::runtime_error) << index;
+    EXPECT_THROW(decode<TrainerCommand>(flipped), std::runtime_error) << index;
+    EXPECT_THROW(decode<TrainerCommand>(ByteView(whole).first(index)), std::runtime_error) << index;
   }
 }
 

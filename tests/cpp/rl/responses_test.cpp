@@ -12,7 +12,7 @@ std::vector<std::size_t> dealt(const std::vector<std::pair<int, double>>& length
     responses.push_back({{Tokens(length + 1), std::vector<TokenRecord>(length), {}}, advantage});
   }
   std::vector<std::size_t> sizes;
-  for (const Responses& run : deal(responses, count, {})) sizes.push_back(run.size());
+  for (const Responses& run : shard(responses, count, {})) sizes.push_back(run.size());
   return sizes;
 }
 

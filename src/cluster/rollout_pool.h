@@ -5,42 +5,43 @@
 #include <set>
 
 #include "cluster/messages.h"
-#include "cluster/post.h"
+#include "cluster/outbox.h"
 
 namespace halfbyte {
 
-/// One version of the weights, as parcels: all of it, or the changes since the edition before.
-struct Edition {
+/// One version of the weights: in full, or as a delta from the update before.
+struct WeightTransfer {
   Version version = 0;
-  bool is_whole = false;
-  std::deque<Parcel> pieces{};
+  bool is_full = false;
+  std::deque<BlobRef> pieces{};
 };
 
-/// The driver's side of the samplers, which it makes look like one.
+/// The driver's side of the rollout workers, which it makes look like one sampler.
 ///
 /// It keeps every request until its rollouts are back, so a lost sampler costs only time: its unfinished
 /// samples go to the others under the same ids and random keys, and nobody above sees them twice. A sampler
-/// gets a request only after all the editions published before it, which is what the staleness rules assume.
-class SamplerPool final : public RolloutSource {
+/// gets a request only after all the weight updates published before it, which is what the staleness rules
+/// assume.
+class RolloutPool final : public RolloutSource {
  public:
   struct Counters {
-    Effort effort{};
+    SamplingStats stats{};
     Index reissued_samples = 0;
   };
 
-  SamplerPool(Post& post, const ModelConfig& config, int sequences_each)
-      : post_(post), config_(config), sequences_each_(sequences_each) {}
+  RolloutPool(Outbox& outbox, const ModelConfig& config, int sequences_each)
+      : outbox_(outbox), config_(config), sequences_each_(sequences_each) {}
 
-  void join(WorkerId worker) { seats_.try_emplace(worker); }
-  /// Whatever it still says is ignored.
+  void join(WorkerId worker) { replicas_.try_emplace(worker); }
+  /// Later replies from it are ignored.
   void lose(WorkerId worker);
-  Index size() const { return std::ssize(seats_); }
+  Index size() const { return std::ssize(replicas_); }
 
-  /// Whether there is work, and a sampler that needs a whole edition before it can take any.
-  bool wants_whole_edition() const;
-  void publish(const Edition& edition);
+  /// Whether there is work, and a sampler that needs the full weights before it can take any.
+  bool wants_full_weights() const;
+  void publish(const WeightTransfer& update);
 
-  /// Hands out requests, and posts the calls that are due.
+  /// Hands out requests, and queues the calls that are due.
   void dispatch();
   void receive(WorkerId worker, ByteView body);
   Counters take_counters() { return std::exchange(counters_, {}); }
@@ -64,9 +65,9 @@ class SamplerPool final : public RolloutSource {
 
   using Queue = std::deque<std::shared_ptr<const Submission>>;
 
-  struct Seat {
+  struct Replica {
     bool has_weights = false;  ///< Or will have, once its backlog is through.
-    std::deque<Edition> backlog{};
+    std::deque<WeightTransfer> backlog{};
     std::set<SampleId> samples{};
     Queue unsent{};
     std::vector<SampleId> cancelled{};
@@ -74,21 +75,21 @@ class SamplerPool final : public RolloutSource {
   };
 
   Assignment what_remains_of(const Submission& submission) const;
-  Seat* choose_seat(const Request& request);
-  bool call(WorkerId worker, Seat& seat);
-  static std::vector<Parcel> take_pieces(Seat& seat, SamplerOrder& order);
+  Replica* choose_replica(const Request& request);
+  bool call(WorkerId worker, Replica& replica);
+  static std::vector<BlobRef> take_pieces(Replica& replica, RolloutCommand& command);
 
-  Post& post_;
+  Outbox& outbox_;
   const ModelConfig& config_;
   int sequences_each_;
   Index sequences_ = 0;  ///< With the next, the most that was reserved.
   Index length_ = 0;
-  std::map<WorkerId, Seat> seats_;
+  std::map<WorkerId, Replica> replicas_;
   Queue waiting_;
   std::map<SampleId, std::shared_ptr<const Submission>> samples_;  ///< Those that are unfinished.
   std::map<SampleId, Rollout> finished_;
-  /// By a sample's key: where its last turn lies in a prefix cache. New weights empty those caches.
-  std::map<std::uint64_t, WorkerId> homes_;
+  /// By a sample's key: the worker whose prefix cache has its last turn. New weights empty those caches.
+  std::map<std::uint64_t, WorkerId> prefix_owners_;
   SampleId next_id_ = 0;
   Counters counters_;
 };

@@ -1,4 +1,4 @@
-"""A cluster's workers as Ray actors: places them, carries their calls, and replaces lost samplers."""
+"""A cluster's workers as Ray actors: places them, makes their calls, and replaces lost samplers."""
 
 import itertools
 import logging
@@ -16,14 +16,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 import halfbyte
 from halfbyte import _core
 from halfbyte._cluster import actors
-from halfbyte._cluster.connection import Berth
+from halfbyte._cluster.engine import TrainerLost
 from halfbyte._config.sections import ClusterSettings
 from halfbyte._errors import InputError
-from halfbyte._venue import TrainerLost
 
 _log = logging.getLogger("halfbyte")
 
-_SECONDS_BEFORE_A_WORD = 20.0
+_WARN_AFTER_SECONDS = 20.0
 _LONGEST_POLL_SECONDS = 1.0
 
 
@@ -34,7 +33,7 @@ class _Member:
     worker: int | None = None
     """The cluster's number for it. A sampler gets one when it has opened."""
 
-    place: str = ""
+    address: str = ""
     """Empty until it has opened."""
 
     replies: deque[Any] = field(default_factory=deque)
@@ -43,22 +42,24 @@ class _Member:
 
     def __str__(self) -> str:
         role = "trainer" if self.is_trainer else "sampler"
-        return f"{role} {self.worker} on {self.place}" if self.place else f"a new {role}"
+        return f"{role} {self.worker} on {self.address}" if self.address else f"a new {role}"
 
 
-class Fleet:
+class RayWorkerGroup:
     """Ray retries nothing here: the cluster knows what a lost worker had, and asks for it again."""
 
-    def __init__(self, cluster: _core.Cluster, settings: ClusterSettings, berth: Berth) -> None:
-        self._cluster, self._settings, self._resources = cluster, settings, berth.resources
+    def __init__(
+        self, cluster: _core.Cluster, settings: ClusterSettings, resources: dict[str, float]
+    ) -> None:
+        self._cluster, self._settings, self._resources = cluster, settings, resources
         self._members: list[_Member] = []
-        self._parcels: dict[int, Any] = {}
-        self._parcel_numbers = itertools.count()
+        self._blobs: dict[int, Any] = {}
+        self._blob_numbers = itertools.count()
         self._samplers_lost = 0
         self._samplers_refused = 0
         self._last_poll = time.monotonic()
         self._failure: Exception | None = None
-        self._complaint_due = math.inf
+        self._warning_due = math.inf
 
     def __enter__(self) -> Self:
         # Trainers are of no use one by one, and are faster close together.
@@ -72,27 +73,27 @@ class Fleet:
 
     def start(self, shared_files: Sequence[str]) -> None:
         """Waits for the trainers. Each sampler joins when Ray finds room for it, be that hours later."""
-        if not self._group.wait(_SECONDS_BEFORE_A_WORD):
+        if not self._group.wait(_WARN_AFTER_SECONDS):
             _log.warning(f"waiting for room for {self._settings.trainers} trainers, {self._room()}")
             ray.get(self._group.ready())
         for rank in range(self._settings.trainers):
             strategy = PlacementGroupSchedulingStrategy(self._group, rank)
             self._launch(actors.Trainer, shared_files, scheduling_strategy=strategy).worker = rank
         for _ in range(self._settings.samplers):
-            self._launch(actors.Sampler, self._cluster.brief)
-        while not all(member.place for member in self._members if member.is_trainer):
+            self._launch(actors.RolloutWorker, self._cluster.spec)
+        while not all(member.address for member in self._members if member.is_trainer):
             self._take_replies(_LONGEST_POLL_SECONDS)
 
     @property
     def awaits_replies(self) -> bool:
-        return any(member.replies and member.place for member in self._members)
+        return any(member.replies and member.address for member in self._members)
 
     def note_progress(self) -> None:
         for _ in range(self._samplers_refused):
-            self._launch(actors.Sampler, self._cluster.brief)
+            self._launch(actors.RolloutWorker, self._cluster.spec)
         self._samplers_lost = self._samplers_refused = 0
 
-    def carry(self, timeout: float) -> None:
+    def poll(self, timeout: float) -> None:
         if self._failure:  # Whatever waits for the failed worker would wait for ever.
             raise self._failure
         try:
@@ -109,7 +110,7 @@ class Fleet:
         member = _Member(actor, kind is actors.Trainer)
         member.replies.append(member.actor.open.remote(halfbyte.__version__, argument))
         self._members.append(member)
-        self._complaint_due = time.monotonic() + _SECONDS_BEFORE_A_WORD
+        self._warning_due = time.monotonic() + _WARN_AFTER_SECONDS
         return member
 
     def _make_calls(self) -> None:
@@ -117,10 +118,10 @@ class Fleet:
             member = next(member for member in self._members if member.worker == call.worker)
             if not member.replies:
                 member.deadline = time.monotonic() + self._settings.timeout
-            parcels = (self._parcels[number] for number in call.parcels)
-            member.replies.append(member.actor.exchange.remote(call.body, *parcels))
+            blobs = (self._blobs[number] for number in call.blobs)
+            member.replies.append(member.actor.exchange.remote(call.body, *blobs))
         for number in self._cluster.take_released():
-            del self._parcels[number]
+            del self._blobs[number]
 
     def _take_replies(self, timeout: float) -> bool:
         """Returns whether anything happened."""
@@ -138,9 +139,9 @@ class Fleet:
             self._take_reply(owed[reply])
         for member in late:
             self._lose(member, f"it has not answered for {self._settings.timeout:g} s (cluster.timeout)")
-        if now > self._complaint_due:
-            self._complaint_due = math.inf
-            if missing := sum(not member.place and not member.is_trainer for member in self._members):
+        if now > self._warning_due:
+            self._warning_due = math.inf
+            if missing := sum(not member.address and not member.is_trainer for member in self._members):
                 _log.warning(
                     f"{missing} of {self._settings.samplers} samplers have yet to join, {self._room()}"
                 )
@@ -159,20 +160,20 @@ class Fleet:
         member.deadline = time.monotonic() + self._settings.timeout
         if member.worker is None:
             member.worker = self._cluster.join_sampler()
-        if not member.place:
-            member.place = reply
+        if not member.address:
+            member.address = reply
             _log.info(f"{member} has joined")
             return
-        body, parcels = reply
-        numbered = {next(self._parcel_numbers): parcel for parcel in parcels}
-        self._parcels |= numbered
+        body, blobs = reply
+        numbered = {next(self._blob_numbers): blob for blob in blobs}
+        self._blobs |= numbered
         self._cluster.receive(member.worker, body, list(numbered))
 
     def _take_refusal(self, member: _Member, reason: str) -> None:
         """A run that has samplers outlives a new one that cannot open, as on a GPU that is not yet free."""
-        if member.is_trainer or member.place:
+        if member.is_trainer or member.address:
             raise InputError(f"{member}: {reason}") from None
-        if not any(other.place and not other.is_trainer for other in self._members):
+        if not any(other.address and not other.is_trainer for other in self._members):
             self._lose(member, reason)
             return
         ray.kill(member.actor)
@@ -195,7 +196,7 @@ class Fleet:
                 "cluster.max_restarts allows; mend the cause, and go on with --resume"
             )
         _log.warning(f"{message.splitlines()[0]}\nIts prompts are issued again, and another is started.")
-        self._launch(actors.Sampler, self._cluster.brief)
+        self._launch(actors.RolloutWorker, self._cluster.spec)
 
     def _room(self) -> str:
         ((name, amount),) = self._resources.items()

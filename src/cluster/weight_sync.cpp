@@ -1,4 +1,4 @@
-#include "cluster/weight_stream.h"
+#include "cluster/weight_sync.h"
 
 #include <algorithm>
 #include <limits>
@@ -135,7 +135,7 @@ void WeightSender::send_changes(const Sink& sink) {
   packer.finish();
 }
 
-void WeightSender::send_whole(const Sink& sink) const {
+void WeightSender::send_full(const Sink& sink) const {
   Packer packer(sink);
   for (const Copy& copy : copies_) packer.add({copy.number, version_, std::nullopt, copy.bytes});
   packer.finish();

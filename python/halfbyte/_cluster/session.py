@@ -1,44 +1,58 @@
-"""A run's hold on Ray, which outlasts each set of workers."""
+"""A run's connection to Ray, which outlasts each restart of its workers."""
 
 import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from halfbyte._cluster.connection import Berth, connect
-from halfbyte._cluster.venue import ClusterVenue, open_cluster
-from halfbyte._config import Config
+from halfbyte import _core
+from halfbyte._cluster.connection import WorkerResources, connect
+from halfbyte._cluster.engine import RemoteEngine, TrainerLost
+from halfbyte._config import Config, native_settings
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
 from halfbyte._training.checkpoints import saved_checkpoints
 from halfbyte._training.folder import RunFolder
-from halfbyte._venue import TrainerLost, Venue
 
 _log = logging.getLogger("halfbyte")
 
 
-class RaySite(ExitStack):
+def open_cluster(config: Config, files: ModelFiles, longest_prompt: int, **engine: object) -> _core.Cluster:
+    """`engine` overrides that section for the workers."""
+    tokenizer = files.tokenizer
+    return _core.Cluster.open(
+        files.folder,
+        native_settings(config.native | {"engine": config.native["engine"] | engine}),
+        config.cluster.trainers,
+        config.native["rl"]["seed"] if config.model.random_weights else None,
+        longest_prompt,
+        tokenizer.size if tokenizer else 0,
+        tokenizer.eos_token_ids if tokenizer else [],
+    )
+
+
+class RaySession(ExitStack):
     def __init__(self, config: Config, folder: RunFolder) -> None:
         super().__init__()
         self._config, self._folder = config, folder
-        self._berth: Berth | None = None
+        self._resources: WorkerResources | None = None
         self._furthest_step = 0
         self._restarts_since = 0
 
     @contextmanager
-    def open_venue(self, files: ModelFiles, longest_prompt: int) -> Iterator[Venue]:
+    def open_engine(self, files: ModelFiles, longest_prompt: int) -> Iterator[RemoteEngine]:
         """Ray starts only now, when the run's inputs have passed their checks."""
         config = self._config
-        berth = self._berth = self._berth or self.enter_context(connect(config))
-        from halfbyte._cluster.fleet import Fleet
+        each = self._resources = self._resources or self.enter_context(connect(config))
+        from halfbyte._cluster.worker_group import RayWorkerGroup
 
         cluster = open_cluster(
-            config, files, longest_prompt, device=berth.device, threads=berth.threads, **berth.memory
+            config, files, longest_prompt, device=each.device, threads=each.threads, **each.memory
         )
-        with Fleet(cluster, config.cluster, berth) as fleet:
+        with RayWorkerGroup(cluster, config.cluster, each.reserved) as workers:
             with tempfile.NamedTemporaryFile(dir=self._folder.path.absolute(), prefix=".seen-") as marker:
-                fleet.start([marker.name, str(files.folder.absolute() / "config.json")])
-            yield ClusterVenue(cluster, fleet, config)
+                workers.start([marker.name, str(files.folder.absolute() / "config.json")])
+            yield RemoteEngine(cluster, workers, config.cluster.samplers, config.cluster.trainers)
 
     def allow_restart(self, loss: TrainerLost) -> None:
         """Refuses when restarts have stopped taking the run any further."""

@@ -1,4 +1,4 @@
-#include "cluster/sampler_worker.h"
+#include "cluster/rollout_worker.h"
 
 #include <algorithm>
 
@@ -15,54 +15,54 @@ std::unique_ptr<Backend> open_settled_device(const Settings& settings) {
 
 }  // namespace
 
-SamplerWorker::SamplerWorker(const Brief& brief)
-    : settings_(Settings::from_json(brief.settings)),
+RolloutWorker::RolloutWorker(const WorkerSpec& spec)
+    : settings_(Settings::from_json(spec.settings)),
       backend_(open_settled_device(settings_)),
-      model_(brief.model_config(), settings_.recipe),
+      model_(spec.model_config(), settings_.recipe),
       plan_(
-          plan_memory(model_, settings_, Purpose::kInference, Capacity::of(*backend_), brief.longest_prompt)),
+          plan_memory(model_, settings_, Purpose::kInference, Capacity::of(*backend_), spec.longest_prompt)),
       weights_(*backend_, model_, false),
       receiver_(*backend_, model_, weights_),
       sampler_(*backend_, model_, weights_, plan_.engine) {
   sampler_.limit_cache(plan_.kv_room);
-  if (brief.vocabulary > 0) sampler_.set_vocabulary(brief.vocabulary, brief.end_tokens);
+  if (spec.vocabulary > 0) sampler_.set_vocabulary(spec.vocabulary, spec.end_tokens);
   if (settings_.algorithm.replay_routes) sampler_.record_routes();
 }
 
-Letter SamplerWorker::exchange(ByteView body, std::span<const ByteView> parcels) {
-  const auto order = decode<SamplerOrder>(body);
-  for (const ByteView piece : parcels) receiver_.take(piece);
-  obey(order);
-  return {encode(sample(order.seconds))};
+Message RolloutWorker::exchange(ByteView body, std::span<const ByteView> blobs) {
+  const auto command = decode<RolloutCommand>(body);
+  for (const ByteView piece : blobs) receiver_.take(piece);
+  apply(command);
+  return {encode(sample(command.seconds))};
 }
 
-void SamplerWorker::obey(const SamplerOrder& order) {
-  if (order.swap_to) {
-    receiver_.swap_to(*order.swap_to);
+void RolloutWorker::apply(const RolloutCommand& command) {
+  if (command.swap_to) {
+    receiver_.swap_to(*command.swap_to);
     sampler_.refresh(settings_.rl.kv_on_update);
   }
-  if (order.sequences > 0) sampler_.reserve(order.sequences, order.length);
+  if (command.sequences > 0) sampler_.reserve(command.sequences, command.length);
   std::erase_if(drivers_ids_, [&](const auto& ids) {
-    const bool is_cancelled = std::ranges::count(order.cancelled, ids.second) > 0;
+    const bool is_cancelled = std::ranges::count(command.cancelled, ids.second) > 0;
     if (is_cancelled) sampler_.cancel(ids.first);
     return is_cancelled;
   });
-  for (const auto& [ids, request] : order.assigned) {
+  for (const auto& [ids, request] : command.assigned) {
     SampleId own = sampler_.submit(request);
     for (const SampleId id : ids) drivers_ids_.emplace(own++, id);
   }
 }
 
-SamplerReply SamplerWorker::sample(double seconds) {
-  SamplerReply reply;
+RolloutReply RolloutWorker::sample(double seconds) {
+  RolloutReply reply;
   const Index preemptions = sampler_.scheduler().counters().preemptions;
   const Stopwatch watch;
   while (sampler_.active() > 0) {
-    reply.effort.tokens += sampler_.step();
+    reply.stats.tokens += sampler_.step();
     if (watch.seconds() >= seconds) break;
   }
-  reply.effort.seconds = watch.seconds();
-  reply.effort.preemptions = sampler_.scheduler().counters().preemptions - preemptions;
+  reply.stats.seconds = watch.seconds();
+  reply.stats.preemptions = sampler_.scheduler().counters().preemptions - preemptions;
   while (!sampler_.finished().empty()) {
     const SampleId own = sampler_.finished().begin()->first;
     reply.ids.push_back(drivers_ids_.extract(own).mapped());

@@ -1,7 +1,7 @@
 #pragma once
 
-// Weights on their way from trainers to samplers, as the very bytes that forward reads. Nothing is quantized
-// again, so both sides must have the same kind of back end. After the first version only changes travel.
+// Weight sync: trainers send rollout workers the packed bytes that forward reads. Nothing is quantized again,
+// so both sides must have the same kind of back end. After the first version only changes travel.
 
 #include <functional>
 
@@ -26,10 +26,10 @@ class WeightSender {
   /// Counts the weights as they are now as sent.
   WeightSender(Backend& backend, const Model& model, const Weights& weights, const StateLayout& layout);
 
-  /// What makes the weights as they are now of those last sent.
+  /// Sends the delta from the weights last sent to the current ones.
   void send_changes(const Sink& sink);
-  /// Those last sent, for a receiver that has none.
-  void send_whole(const Sink& sink) const;
+  /// Sends the weights last sent in full, for a receiver that has none.
+  void send_full(const Sink& sink) const;
   Version version() const { return version_; }
 
  private:

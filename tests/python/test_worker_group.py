@@ -1,4 +1,4 @@
-"""How a fleet answers its samplers' troubles. Ray is never started: each reply is a value or an error."""
+"""How a worker group answers its samplers' troubles, with Ray mocked: each reply is a value or an error."""
 
 import itertools
 from types import SimpleNamespace
@@ -9,10 +9,10 @@ import pytest
 import halfbyte as hb
 from halfbyte._config.sections import ClusterSettings
 
-fleet_module = pytest.importorskip("halfbyte._cluster.fleet", exc_type=ImportError)
+worker_group = pytest.importorskip("halfbyte._cluster.worker_group", exc_type=ImportError)
 
 
-class Refused(fleet_module.RayTaskError):
+class Refused(worker_group.RayTaskError):
     def __init__(self):
         self.cause = hb.InputError("no room for the weights")
 
@@ -24,13 +24,13 @@ class Stage:
         self.now, self.openings, self.launched = 0.0, iter(openings), 0
         ray = Mock(get=self._get, wait=self._wait)
         ray.remote.return_value.options.return_value.remote = self._launch
-        monkeypatch.setattr(fleet_module, "ray", ray)
-        monkeypatch.setattr(fleet_module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(worker_group, "ray", ray)
+        monkeypatch.setattr(worker_group, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.cluster = Mock(take_calls=list, take_released=list, join_sampler=itertools.count().__next__)
         settings = ClusterSettings("auto", samplers=2, timeout=60, max_restarts=1)
-        self.fleet = fleet_module.Fleet(self.cluster, settings, SimpleNamespace(resources={"CPU": 1}))
+        self.workers = worker_group.RayWorkerGroup(self.cluster, settings, {"CPU": 1})
         for _ in range(2):
-            self.fleet._launch(fleet_module.actors.Sampler, b"")
+            self.workers._launch(worker_group.actors.RolloutWorker, b"")
 
     def _launch(self):
         self.launched += 1
@@ -47,9 +47,9 @@ class Stage:
 
 def test_a_run_outlives_a_sampler_that_cannot_open(monkeypatch, caplog):
     stage = Stage(monkeypatch, ["a", Refused(), "b"])
-    stage.fleet.carry(0)
+    stage.workers.poll(0)
     assert "no room for the weights" in caplog.text and stage.launched == 2
-    stage.fleet.note_progress()
+    stage.workers.note_progress()
     assert stage.launched == 3
 
 
@@ -57,20 +57,20 @@ def test_a_run_whose_samplers_all_cannot_open_says_why(monkeypatch):
     stage = Stage(monkeypatch, [Refused() for _ in range(9)])
     with pytest.raises(hb.InputError, match="no room for the weights"):
         for _ in range(9):
-            stage.fleet.carry(0)
+            stage.workers.poll(0)
 
 
 def test_a_driver_that_was_away_blames_no_worker(monkeypatch):
     stage = Stage(monkeypatch, "abc")
-    stage.fleet.carry(0)
+    stage.workers.poll(0)
     stage.cluster.take_calls = Mock(
-        side_effect=itertools.chain([[Mock(worker=0, parcels=[])]], itertools.repeat([]))
+        side_effect=itertools.chain([[Mock(worker=0, blobs=[])]], itertools.repeat([]))
     )
     for pause in [0, 1000, *[1] * 50]:
         stage.now += pause
-        stage.fleet.carry(0)
+        stage.workers.poll(0)
     stage.cluster.lose_sampler.assert_not_called()
     for _ in range(20):
         stage.now += 1
-        stage.fleet.carry(0)
+        stage.workers.poll(0)
     stage.cluster.lose_sampler.assert_called_once_with(0)

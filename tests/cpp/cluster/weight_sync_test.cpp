@@ -1,4 +1,4 @@
-#include "cluster/weight_stream.h"
+#include "cluster/weight_sync.h"
 
 #include <gtest/gtest.h>
 
@@ -9,9 +9,9 @@ namespace halfbyte::test {
 namespace {
 
 /// Two trainers' shares of one set of weights, and a sampler. The embedding takes two segments.
-class WeightStreamTest : public testing::Test {
+class WeightSyncTest : public testing::Test {
  protected:
-  WeightStreamTest() {
+  WeightSyncTest() {
     RandomWeights source(model.config, 0);
     sent.load(source);
     for (int rank = 0; rank < 2; ++rank) {
@@ -24,7 +24,7 @@ class WeightStreamTest : public testing::Test {
   std::vector<Bytes> whole() {
     std::vector<Bytes> pieces;
     for (const WeightSender& sender : senders)
-      sender.send_whole([&](Bytes piece) { pieces.push_back(std::move(piece)); });
+      sender.send_full([&](Bytes piece) { pieces.push_back(std::move(piece)); });
     return pieces;
   }
 
@@ -73,7 +73,7 @@ class WeightStreamTest : public testing::Test {
   WeightReceiver receiver{*backend, model, received};
 };
 
-TEST_F(WeightStreamTest, ChangesArriveHoweverFarApartAndCostLittle) {
+TEST_F(WeightSyncTest, ChangesArriveHoweverFarApartAndCostLittle) {
   const Index whole_bytes = take(whole());
   EXPECT_LE(whole_bytes, received.bytes() + 4096) << "the copies for backward must stay behind";
   constexpr Index kSkip = Index{2} * 65535;
@@ -86,7 +86,7 @@ TEST_F(WeightStreamTest, ChangesArriveHoweverFarApartAndCostLittle) {
   }
 }
 
-TEST_F(WeightStreamTest, ChangesToEverythingCostNoMoreThanTheWhole) {
+TEST_F(WeightSyncTest, ChangesToEverythingCostNoMoreThanTheWhole) {
   const Index whole_bytes = take(whole());
   for (std::byte& byte : embedding()) byte = ~byte;
   EXPECT_LE(take(change({})), whole_bytes);
@@ -94,7 +94,7 @@ TEST_F(WeightStreamTest, ChangesToEverythingCostNoMoreThanTheWhole) {
   EXPECT_TRUE(are_equal());
 }
 
-TEST_F(WeightStreamTest, AVersionThatIsNotWholeIsNeverSwappedIn) {
+TEST_F(WeightSyncTest, AVersionThatIsNotWholeIsNeverSwappedIn) {
   take(whole());
   receiver.swap_to(0);
   std::vector<Bytes> pieces = change({5});
