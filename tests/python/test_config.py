@@ -1,3 +1,7 @@
+import tomllib
+from types import MappingProxyType
+
+import numpy as np
 import pytest
 from support import LOW_TOKENS, PROMPTS, open_engine, read_rows, train, untimed, weights, write_rows
 
@@ -43,6 +47,31 @@ def test_set_reads_values_without_quotes(load):
     assert config.data.template_args == {"kept": 1, "enable_thinking": False}
 
 
+@pytest.mark.parametrize(
+    ("typed", "kept"),
+    [
+        ("= Go.", " Go."),
+        ("=\nA: ", "\nA: "),
+        ("= 1", " 1"),
+        ("= ", " "),
+        (" = Go.", "Go."),
+        ('=" Go."', " Go."),
+    ],
+)
+def test_set_keeps_the_spaces_of_text_but_not_of_names(load, typed, kept):
+    texts = [key + typed for key in ("data.prompt_suffix", "data.system_prompt")]
+    config = load("", [*texts, "data.template_args.end= x", "data.split= test ", "recipe.preset= bf16"])
+    assert (config.data.prompt_suffix, config.data.system_prompt) == (kept, kept)
+    assert config.data.template_args == {"end": " x"}
+    assert (config.data.split, config.native["recipe"]["preset"]) == ("test", "bf16")
+
+
+def test_takes_numpys_floats_and_any_mapping(load):
+    given = {"run.save_minutes": np.float64(2), "reward.weights": [np.float64(0.5)]}
+    saved = saved_sections(load(overrides=given | {"reward.args": MappingProxyType({"x": 1})}))
+    assert tomllib.loads(to_toml(saved))["reward"].items() >= {"weights": [0.5], "args": {"x": 1}}.items()
+
+
 def test_a_recorded_recipe_is_the_default_and_a_preset_starts_afresh(load, tiny_model, tmp_path):
     recorded = {"recipe.preset": "mxfp8", "recipe.keep_first_layers": 1}
     open_engine(tiny_model, recorded, training=True).save_model(tmp_path / "model")
@@ -66,6 +95,12 @@ def test_a_recorded_recipe_is_the_default_and_a_preset_starts_afresh(load, tiny_
         ("'actor_rollout_ref.rollout.n' = 8", r"did you mean rl.group\?"),
         ("[optimiser]\nbeta1 = 0.1", r"did you mean optimizer.beta1\?"),
         ("[data]\nprompt_colunm = 'q'", r"did you mean data.prompt_column\?"),
+        ("[data.template_arg]\nx = 1", r"did you mean data.template_args\?"),
+        ("'data.template_arg.x' = 1", r"did you mean data.template_args\?"),
+        ("[algorithm]\nuse_liger_kernel = true", r"; \[algorithm\] has preset, .*kl_beta"),
+        ("[deepspeed]\nzero_stage = 3", "; the sections are model, .*optimizer"),
+        ("[cluster]\ntimeout = nan", "cluster.timeout is nan; it must be a number from 2 to 86400"),
+        ("[environment]\nfactory = 3", "environment.factory is 3; it must be text or a function"),
         ("recipe = 'bf16'", r"did you mean recipe.preset\?"),
         ("[rl]\nsteps = 'many'", 'rl.steps is "many"; it must be a number'),
         ("[optimizer]\nlr = nan", "optimizer.lr"),

@@ -1,12 +1,13 @@
 """Reads a run's TOML, and writes the config.toml from which a run can be repeated or resumed."""
 
 import glob
-import json
 import os
 import re
 import tomllib
 from collections.abc import Mapping
 from typing import Any
+
+import tomli_w
 
 from halfbyte._config.config import Config, Sections
 from halfbyte._data.sources import are_names
@@ -62,10 +63,7 @@ def saved_sections(config: Config) -> Sections:
 
 
 def to_toml(sections: Sections) -> str:
-    lines = [f"format_version = {FORMAT_VERSION}"]
-    for name, section in sections.items():
-        lines += ["", f"[{name}]", *(_assignment(key, value) for key, value in section.items())]
-    return "\n".join(lines) + "\n"
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, **sections})
 
 
 def _has_stand_in(value: Any) -> bool:
@@ -98,18 +96,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value if isinstance(value, str | int | float) else _stand_in(value)
-
-
-def _assignment(key: str, value: Any) -> str:
-    return f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _literal(key)} = {_literal(value)}"
-
-
-def _literal(value: Any) -> str:
-    """The standard library reads TOML but does not write it. Strings and booleans are spelled as in JSON."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(_assignment(key, item) for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_literal, value)) + "]"
-    if isinstance(value, float):
-        return repr(float(value))
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -4,6 +4,7 @@ import json
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from halfbyte import _core
@@ -40,6 +41,9 @@ FLAGS = {
     "samplers": "cluster.samplers",
     "trainers": "cluster.trainers",
 }
+
+# Spaces around these are part of the text. Around a name or a number they are not.
+_PROSE = ("data.system_prompt", "data.prompt_suffix", "sampling.stop")
 
 # A quantized checkpoint keeps these under any preset of its format.
 _OF_STORED_CODES = (
@@ -113,32 +117,43 @@ def _flatten(values: Mapping[str, Any], origin: str) -> Layer:
             layer[name] = value
     for key in layer:
         if ".".join(key.split(".")[:2]) not in KEYS:
-            raise InputError(f'{origin}unknown setting "{key}"; did you mean {_nearest_key(key)}?')
+            raise InputError(f'{origin}unknown setting "{key}"; {_hint(key[:200])}')
     return layer
 
 
-def _nearest_key(key: str) -> str:
+def _hint(key: str) -> str:
     """A right name in the wrong section counts for more than a similar spelling."""
-    section, _, name = key.lower().replace("-", "_").rpartition(".")
-    if name in FLAGS and f"{section}.{name}" not in KEYS:
-        return FLAGS[name]
-    namesakes = [known for known in KEYS if known.endswith(f".{name}")]
-    if name in SYNONYMS and not namesakes:
-        return SYNONYMS[name]
-    return _core.nearest(ascii(f"{section}.{name}")[1:-1], namesakes or KEYS)
+    parts = key.lower().replace("-", "_").split(".")
+    section, name = parts[0], parts[-1]
+    near = [known for known in KEYS if known.endswith(f".{name}")]
+    if name in FLAGS and ".".join(parts) not in KEYS:
+        near = [FLAGS[name]]
+    elif name in SYNONYMS and not near:
+        near = [SYNONYMS[name]]
+    elif not near:  # In data.template_arg.tools, the misspelled name is the second.
+        spellings = {name, *parts[1:2]}
+        near = [known for known in KEYS if get_close_matches(known.split(".")[1], spellings, cutoff=0.7)]
+    if near:
+        return f"did you mean {get_close_matches('.'.join(parts[:2]), near, cutoff=0)[0]}?"
+    if names := [known.split(".")[1] for known in KEYS if known.startswith(f"{section}.")]:
+        return f"[{section}] has {', '.join(names)}"
+    return f"the sections are {', '.join([*PYTHON_SECTIONS, *NATIVE_DEFAULTS])}"
 
 
 def _parse_assignment(text: str) -> tuple[str, Any]:
     """The value is read as TOML, or else as text, so that it needs no quotes."""
-    key, equals, value = (part.strip() for part in text.partition("="))
+    typed_key, equals, typed_value = text.partition("=")
+    key, value = typed_key.strip(), typed_value.strip()
     if not equals:
         raise InputError(f'--set {text}: write it as section.key=value, as in "optimizer.lr=1e-5"')
     section, _, name = key.partition(".")
     is_text = isinstance(NATIVE_DEFAULTS.get(section, {}).get(name), str) or (
         section in PYTHON_SECTIONS and takes_only_text(PYTHON_SECTIONS[section], name)
     )
+    is_spaced = typed_key != typed_key.rstrip()  # As in "key = value".
+    unquoted = typed_value if (key in _PROSE or "." in name) and not is_spaced else value
     try:
         parsed = tomllib.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
     except (ValueError, RecursionError):
-        return key, value
-    return key, value if is_text and not isinstance(parsed, str) else parsed
+        return key, unquoted
+    return key, unquoted if is_text and not isinstance(parsed, str) else parsed

@@ -1,28 +1,23 @@
-"""Checks a section's values against the type hints of its dataclass."""
+"""Has msgspec check a section's values against the hints of its dataclass."""
 
 import reprlib
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from halfbyte._errors import InputError
 
 Section = TypeVar("Section")
 
-_KINDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    Mapping: "a table",
-    Sequence: "a list",
-    Callable: "a function",
-}
+_KINDS: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_KINDS |= {Mapping: "a table", Sequence: "a list", Callable: "a function"}
 
 
 def build_section(name: str, kind: type[Section], values: Mapping[str, Any]) -> Section:
-    hints = typing.get_type_hints(kind)
+    hints = typing.get_type_hints(kind, include_extras=True)
     for key, value in values.items():
         if not _fits(value, hints[key]):
             raise InputError(f"{name}.{key} is {reprlib.repr(value)}; it must be {_describe(hints[key])}")
@@ -30,31 +25,29 @@ def build_section(name: str, kind: type[Section], values: Mapping[str, Any]) -> 
 
 
 def takes_only_text(kind: type, key: str) -> bool:
-    return set(_alternatives(typing.get_type_hints(kind).get(key))) - {types.NoneType} == {str}
-
-
-def _alternatives(hint: Any) -> tuple[Any, ...]:
-    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+    return typing.get_type_hints(kind).get(key) in (str, str | None)
 
 
 def _fits(value: Any, hint: Any) -> bool:
-    return any(_is_a(value, alternative) for alternative in _alternatives(hint))
-
-
-def _is_a(value: Any, hint: Any) -> bool:
-    origin = typing.get_origin(hint) or hint
-    if hint is Any:
-        return True
-    if hint in (int, float):
-        return isinstance(value, int | hint) and not isinstance(value, bool)
+    """msgspec takes no union with a path or a function in it, so unions and lists are taken apart first."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, one) for one in arguments)
+    if hint == Sequence[Any]:  # Rows may come in any collection, such as a Hugging Face dataset.
+        return isinstance(value, Iterable | Sized)
     if origin is Sequence:
-        (item,) = typing.get_args(hint)
-        if item is Any:  # Rows may come in any collection, such as a Hugging Face dataset.
-            return isinstance(value, Iterable) or hasattr(value, "__len__")
-        return isinstance(value, list | tuple) and all(_fits(element, item) for element in value)
-    return isinstance(value, origin)
+        return isinstance(value, list | tuple) and all(_fits(item, *arguments) for item in value)
+    try:
+        msgspec.convert(float(value) if isinstance(value, float) else value, hint)  # NumPy's is a subclass.
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
 def _describe(hint: Any) -> str:
-    kinds = (_KINDS.get(typing.get_origin(one) or one) for one in _alternatives(hint))
-    return " or ".join(dict.fromkeys(filter(None, kinds)))
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(dict.fromkeys(filter(None, map(_describe, arguments))))
+    if origin is Annotated:
+        return f"{_describe(arguments[0])} from {arguments[1].ge} to {arguments[1].le}"
+    return _KINDS.get(origin or hint, "")
