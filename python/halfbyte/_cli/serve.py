@@ -36,8 +36,10 @@ def command(
     set: options.Set = None,
 ) -> None:
     """Serve a model over OpenAI's API, quantizing it as it loads."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise InputError("serving needs FastAPI and uvicorn; run pip install 'halfbyte[serve]'")
+    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+        raise InputError(
+            "serving needs FastAPI, prometheus-client and uvicorn; run pip install 'halfbyte[serve]'"
+        )
     from halfbyte._config import load_config
     from halfbyte._serve import ServeOptions, serve
 

@@ -122,7 +122,7 @@ class Routes:
             shape.top or 0,
             incremental=body.stream or bool(body.stop),
         )
-        self._metrics.prompt_tokens += sum(map(len, shape.prompts))
+        self._metrics.prompt_tokens.inc(sum(map(len, shape.prompts)))
         return Reply(generation, choices, shape)
 
     def _length_limit(self, prompt: int, wanted: int | None) -> int:
