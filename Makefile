@@ -39,7 +39,8 @@ test-cpp: .venv/.tools
 # An editable install: a change to Python needs no build, and a change to C++ an incremental one.
 build: .venv/.built
 
-lint: .venv/.extra-lint
+# mypy reads the stub of halfbyte._core, which the build generates.
+lint: build .venv/.extra-lint
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
@@ -51,7 +52,7 @@ format: .venv/.extra-lint
 	$(VENV)/bin/ruff format
 
 clean:
-	rm -rf build .venv/.built
+	rm -rf build .venv/.built python/halfbyte/_core.pyi
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; set PYTHON")'
@@ -74,6 +75,7 @@ clean:
 	@echo "Building Halfbyte; the first time takes a few minutes"
 	@touch $@.started
 	@$(INSTALL) --no-build-isolation --no-deps --editable . --config-settings build-dir=build/python
+	@cp build/python/bin/_core.pyi python/halfbyte/
 	@mv $@.started $@
 
 include cmake/gpu.mk

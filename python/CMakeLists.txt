@@ -8,6 +8,11 @@ halfbyte_unite_folders(_core ${sources})
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE halfbyte nlohmann_json::nlohmann_json)
 
+# The stub comes from importing the module, which takes its exception class from the package.
+nanobind_add_stub(_core_stub MODULE _core OUTPUT ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/_core.pyi
+  PYTHON_PATH $<TARGET_FILE_DIR:_core> ${CMAKE_CURRENT_SOURCE_DIR} DEPENDS _core)
+
+install(FILES ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/_core.pyi DESTINATION halfbyte)
 install(TARGETS _core halfbyte LIBRARY DESTINATION halfbyte)
 if(HALFBYTE_CUDA_ENABLED)
   install(TARGETS halfbyte_cuda LIBRARY DESTINATION halfbyte)

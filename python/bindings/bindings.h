@@ -1,16 +1,18 @@
 #pragma once
 
-// What the files of `halfbyte._core` share. Each defines one `bind_` function; _core.pyi describes the
-// result.
+// What the files of `halfbyte._core` share. Each defines one `bind_` function. The build generates _core.pyi
+// from their signatures.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <memory>
@@ -68,14 +70,14 @@ inline void check_signals() {
 
 /// A NumPy array that takes over `values`. With no shape it is a vector.
 template <typename T>
-nb::object to_array(std::vector<T> values, const std::vector<Index>& shape = {}) {
+auto to_array(std::vector<T> values, const std::vector<Index>& shape = {}) {
   std::vector<std::size_t> sizes(shape.begin(), shape.end());
   if (sizes.empty()) sizes.push_back(values.size());
   auto held = std::make_unique<std::vector<T>>(std::move(values));
   T* data = held->data();
   const nb::capsule owner(held.release(),
                           [](void* all) noexcept { delete static_cast<std::vector<T>*>(all); });
-  return nb::cast(nb::ndarray<nb::numpy, T>(data, sizes.size(), sizes.data(), owner));
+  return nb::ndarray<nb::numpy, T>(data, sizes.size(), sizes.data(), owner).cast();
 }
 
 void bind_settings(nb::module_& module);

@@ -17,15 +17,15 @@ ByteView view_of(const nb::bytes& bytes) {
 nb::bytes bytes_of(const Bytes& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 /// Blobs come and go as NumPy arrays, which Ray reads in place from its object store.
-nb::object array_of(Bytes bytes) {
+auto array_of(Bytes bytes) {
   auto held = std::make_unique<Bytes>(std::move(bytes));
   const std::span view(*held);
   const nb::capsule owner(held.release(), [](void* all) noexcept { delete static_cast<Bytes*>(all); });
-  return nb::cast(nb::ndarray<nb::numpy, std::uint8_t>(view.data(), {view.size()}, owner));
+  return nb::ndarray<nb::numpy, std::uint8_t>(view.data(), {view.size()}, owner).cast();
 }
 
 template <typename Worker>
-nb::tuple exchange(Worker& worker, const nb::bytes& body, const std::vector<Buffer>& blobs) {
+auto exchange(Worker& worker, const nb::bytes& body, const std::vector<Buffer>& blobs) {
   const ByteView command = view_of(body);
   std::vector<ByteView> views;
   for (const Buffer& blob : blobs) views.push_back(std::as_bytes(std::span(blob.data(), blob.size())));
@@ -33,9 +33,9 @@ nb::tuple exchange(Worker& worker, const nb::bytes& body, const std::vector<Buff
     const nb::gil_scoped_release release;
     return worker.exchange(command, views);
   }();
-  nb::list arrays;
-  for (Bytes& blob : message.blobs) arrays.append(array_of(std::move(blob)));
-  return nb::make_tuple(bytes_of(message.body), arrays);
+  std::vector<decltype(array_of({}))> arrays;
+  for (Bytes& blob : message.blobs) arrays.push_back(array_of(std::move(blob)));
+  return std::pair(bytes_of(message.body), arrays);
 }
 
 std::shared_ptr<SharedCluster> open_cluster(const std::filesystem::path& folder, const Settings& settings,

@@ -52,17 +52,17 @@ std::vector<Rollout> generate(SharedEngine& shared, Batch prompts, const Samplin
   return rollouts;
 }
 
-nb::list score(SharedEngine& shared, Batch prompts, Batch completions, double temperature) {
+auto score(SharedEngine& shared, Batch prompts, Batch completions, double temperature) {
   check(SamplingSettings{.temperature = temperature});
   const auto rollouts = shared.use([&](Engine& engine) { return engine.join(prompts, completions); });
   const std::vector<const Rollout*> addresses = addresses_of(rollouts);
-  nb::list log_probs;
+  std::vector<decltype(to_array<float>({}))> log_probs;
   for (Scorer::Rollouts rest = addresses; !rest.empty();) {
     check_signals();
     std::vector<Scores> slice = shared.use([&](Engine& engine) {
       return engine.scorer().score(rest.first(engine.scorer().first_batch(rest)), temperature);
     });
-    for (Scores& scores : slice) log_probs.append(to_array(std::move(scores.log_probs)));
+    for (Scores& scores : slice) log_probs.push_back(to_array(std::move(scores.log_probs)));
     rest = rest.subspan(slice.size());
   }
   return log_probs;

@@ -26,6 +26,7 @@ void translate(const std::exception_ptr& thrown, void* input_error) {
 }  // namespace
 
 NB_MODULE(_core, module) {
+  module.doc() = "The C++ engine. Calls release the GIL, and an engine may be shared between threads.";
   nb::set_leak_warnings(false);  // A daemon thread or a traceback may hold an engine at exit.
   nb::object input_error = nb::module_::import_("halfbyte._errors").attr("InputError");
   nb::register_exception_translator(translate, input_error.release().ptr());

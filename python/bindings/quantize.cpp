@@ -15,9 +15,9 @@ Format quantized_format(std::string_view name) {
   return choose("format", name, names("nvfp4", "mxfp8")) == 0 ? Format::kNvfp4 : Format::kMxfp8;
 }
 
-nb::tuple quantize_array(const Input<float, 2>& x, std::string_view format, std::string_view scope,
-                         bool four_over_six, int bound, std::string_view error, std::string_view error_path,
-                         std::string_view device, const BackendOptions& options) {
+auto quantize_array(const Input<float, 2>& x, std::string_view format, std::string_view scope,
+                    bool four_over_six, int bound, std::string_view error, std::string_view error_path,
+                    std::string_view device, const BackendOptions& options) {
   const Quantizer quantizer{quantized_format(format),
                             choose<Scope>("scope", scope),
                             {four_over_six, bound, choose<ErrorMetric>("error", error),
@@ -35,15 +35,15 @@ nb::tuple quantize_array(const Input<float, 2>& x, std::string_view format, std:
     return to_array(std::move(bytes), {rows, cols});
   };
   const auto or_none = [](std::vector<float>& values) {
-    return values.empty() ? nb::none() : to_array(std::move(values));
+    return values.empty() ? std::nullopt : std::optional(to_array(std::move(values)));
   };
-  return nb::make_tuple(by_row(result.codes), by_row(result.scales), or_none(result.amax),
-                        or_none(result.decode_scale));
+  return std::tuple(by_row(result.codes), by_row(result.scales), or_none(result.amax),
+                    or_none(result.decode_scale));
 }
 
-nb::object dequantize_arrays(std::string_view format, const Input<std::uint8_t, 2>& codes,
-                             const Input<std::uint8_t, 2>& scales,
-                             const std::optional<Input<float, 1>>& decode_scale) {
+auto dequantize_arrays(std::string_view format, const Input<std::uint8_t, 2>& codes,
+                       const Input<std::uint8_t, 2>& scales,
+                       const std::optional<Input<float, 1>>& decode_scale) {
   const auto rows = static_cast<Index>(codes.shape(0));
   std::vector<float> values =
       dequantize({.format = quantized_format(format),

@@ -1,5 +1,3 @@
-#include <nanobind/stl/pair.h>
-
 #include "bindings.h"
 #include "serving/service.h"
 
@@ -23,11 +21,11 @@ const char* finish_reason(const Piece& piece) {
 }
 
 /// The error goes as bytes: it may quote those of a damaged file.
-nb::tuple take_news(SharedService& self) {
+auto take_news(SharedService& self) {
   Service::News news = self.service->take_news();
   const std::optional<std::string>& error = news.weights_error;
-  return nb::make_tuple(std::move(news.pieces),
-                        error ? nb::object(nb::bytes(error->data(), error->size())) : nb::none());
+  return std::pair(std::move(news.pieces),
+                   error ? std::optional(nb::bytes(error->data(), error->size())) : std::nullopt);
 }
 
 std::map<std::string, Index> status(const SharedService& self) {

@@ -2,7 +2,6 @@
 #include "bindings.h"
 #include "checkpoint/recipe_file.h"
 #include "settings/checks.h"
-#include "settings/choice.h"
 
 namespace halfbyte::python {
 
@@ -29,9 +28,6 @@ void bind_settings(nb::module_& module) {
   module.def("recorded_settings", [](const std::filesystem::path& folder) {
     const std::optional<Recipe> recipe = read_recipe_file(folder);
     return recipe ? std::optional(Settings{.recipe = *recipe}) : std::nullopt;
-  });
-  module.def("nearest", [](std::string_view word, const std::vector<std::string>& candidates) {
-    return std::string(nearest(word, std::vector<std::string_view>(candidates.begin(), candidates.end())));
   });
   module.def("cpu_kernel_families", &cpu_kernel_families);
   module.def("gpu_is_present", &gpu_is_present, ReleaseGil());

@@ -1,7 +1,5 @@
 #include "simulator/simulator.h"
 
-#include <nanobind/stl/tuple.h>
-
 #include "bindings.h"
 #include "simulator/cards.h"
 
@@ -19,7 +17,7 @@ std::vector<std::tuple<int, double, double>> timeline(const Outcome& outcome) {
   return bars;
 }
 
-nb::dict cards() {
+nb::typed<nb::dict, nb::str, bool> cards() {
   nb::dict is_measured;
   for (const simulator::Card& card : simulator::Card::all()) {
     is_measured[nb::cast(card.name)] = card.is_measured();
