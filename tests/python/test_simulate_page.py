@@ -66,6 +66,9 @@ def test_the_controls_tell_the_story(page, url):
     assert read_outs(page) == collapsed and not page.get_by_label("Four-over-six").is_checked()
     page.get_by_role("button", name="Use the fastest stable").press("Enter")
     assert read_outs(page)["stable"] == "stable" and page.locator(".point").count() == 36
+    page.locator(".point", has_text="bf16, bound 0:").click()
+    assert read_outs(page)["speedup"] == "1.00\N{MULTIPLICATION SIGN}"
+    assert page.locator("#drift-chart polyline").count() == 3
 
 
 def test_a_link_sets_the_controls_at_phone_width(page, url):
@@ -103,6 +106,6 @@ def test_the_server_answers_only_for_its_own_page(url):
 
     assert address.hostname == "127.0.0.1" and status("/page.js") == 200
     assert status("/../server.py") == 404 and status("/", Host="example.test") == 403
-    assert status("/outcome?samplers=99999999999999") == 400
+    assert status("/outcome?samplers=99999999999999") == 400 == status("/frontier?drift=nan")
     second = halfbyte("simulate", "--serve", "--steps=1", f"--port={address.port}")
     assert second.returncode == 2 and "choose another --port" in second.stderr

@@ -1,12 +1,12 @@
-"""Draws a line chart as SVG."""
+"""Draws a line chart as SVG, for the report and for the simulator's page."""
 
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from html import escape
 
-Points = Mapping[int, float]
+Points = Mapping[int, float] | Mapping[float, float]
 
 _WIDTH, _HEIGHT = 480, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 464, 12, 222
@@ -24,8 +24,11 @@ class Series:
     index: int
     label: str
     runs: Sequence[Points]
-    marks: Sequence[tuple[int, float, str]] = field(default=())
+    marks: Sequence[tuple[float, float, str]] = ()
     """Points to ring, each with its tooltip."""
+
+    dots: Sequence[tuple[float, float, str]] | None = None
+    """Likewise, but filled. By default a short line has one at each step."""
 
 
 @dataclass(frozen=True)
@@ -42,19 +45,31 @@ class _Axis:
         return f"{self.start + share * (self.end - self.start):.1f}"
 
 
+def colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
 def stroke(index: int) -> str:
-    turn, colour = divmod(index, len(_COLOURS))
-    return f'stroke="{_COLOURS[colour]}" stroke-dasharray="{_DASHES[turn % len(_DASHES)]}" stroke-width="1.8"'
+    dashes = _DASHES[index // len(_COLOURS) % len(_DASHES)]
+    return f'stroke="{colour(index)}" stroke-dasharray="{dashes}" stroke-width="1.8"'
 
 
-def draw(title: str, series: Sequence[Series], last_step: int, *, may_be_log: bool = False) -> str:
-    """At least one series has a point. The axis turns logarithmic where that is allowed and helps."""
+def draw(
+    title: str,
+    series: Sequence[Series],
+    right: float,
+    *,
+    may_be_log: bool = False,
+    top: float = 0,
+    x_title: str = "step",
+) -> str:
+    """At least one series has a point. The y axis reaches `top`, or is logarithmic if that may help."""
     values = [value for one in series for run in one.runs for value in run.values()]
     positive = [value for value in values if value > 0]
     is_log = may_be_log and bool(positive) and max(positive) > 20 * statistics.median(positive)
-    x = _step_axis(last_step)
-    y = _log_axis(positive) if is_log else _linear_axis(values)
-    parts = [*_grid(x, y), *(part for one in series for part in _plot(one, x, y))]
+    x = _x_axis(right)
+    y = _log_axis(positive) if is_log else _linear_axis([*values, top])
+    parts = [*_grid(x, y, x_title), *(part for one in series for part in _plot(one, x, y))]
     if not any(values):
         middle = f'x="{(_LEFT + _RIGHT) // 2}" y="{(_TOP + _BOTTOM) // 2}"'
         parts.append(f'<text {middle} text-anchor="middle" font-size="15">exactly 0 throughout</text>')
@@ -70,8 +85,8 @@ def _spacing(span: float) -> float:
     return next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 6)
 
 
-def _step_axis(last_step: int) -> _Axis:
-    last = max(last_step, 1)
+def _x_axis(right: float) -> _Axis:
+    last = math.ceil(max(right, 1))
     return _Axis([*range(0, last + 1, max(1, round(_spacing(last))))], 0, last, _LEFT, _RIGHT)
 
 
@@ -96,7 +111,7 @@ def _tick_label(value: float) -> str:
     return f"{value:.3g}"
 
 
-def _grid(x: _Axis, y: _Axis) -> Iterator[str]:
+def _grid(x: _Axis, y: _Axis, x_title: str) -> Iterator[str]:
     yield '<g fill="#777" text-anchor="end">'
     for tick in y.ticks:
         yield f'<path d="M{_LEFT} {y.place(tick)}H{_RIGHT}" stroke="#888" stroke-opacity=".25"/>'
@@ -104,12 +119,12 @@ def _grid(x: _Axis, y: _Axis) -> Iterator[str]:
     yield '</g><g fill="#777" text-anchor="middle">'
     for tick in x.ticks:
         yield f'<text x="{x.place(tick)}" y="{_BOTTOM + 17}">{_tick_label(tick)}</text>'
-    yield f'<text x="{(_LEFT + _RIGHT) // 2}" y="{_HEIGHT - 4}">step</text></g>'
+    yield f'<text x="{(_LEFT + _RIGHT) // 2}" y="{_HEIGHT - 4}">{escape(x_title)}</text></g>'
 
 
 def _spread(runs: Iterable[Points]) -> list[tuple[float, float, float, float]]:
     """(step, least, mean, greatest). A long run's steps are pooled, which keeps each extreme in the band."""
-    by_step: dict[int, list[float]] = {}
+    by_step: dict[float, list[float]] = {}
     for run in runs:
         for step, value in run.items():
             by_step.setdefault(step, []).append(value)
@@ -129,25 +144,23 @@ def _plot(series: Series, x: _Axis, y: _Axis) -> Iterator[str]:
     def path(pairs: Iterable[tuple[float, float]]) -> str:
         return " ".join(f"{x.place(step)},{y.place(value)}" for step, value in pairs)
 
-    def circle(kind: str, step: float, value: float, style: str, note: str) -> str:
-        place = f'cx="{x.place(step)}" cy="{y.place(value)}"'
-        return f'<circle class="{kind}" {place} {style}><title>{escape(note)}</title></circle>'
+    def circles(kind: str, points: Iterable[tuple[float, float, str]], style: str) -> Iterator[str]:
+        for step, value, note in points:
+            if is_drawn(value):
+                place = f'cx="{x.place(step)}" cy="{y.place(value)}"'
+                yield f'<circle class="{kind}" {place} {style}><title>{escape(note)}</title></circle>'
 
-    colour = _COLOURS[series.index % len(_COLOURS)]
+    ink = colour(series.index)
     spread = _spread({step: value for step, value in run.items() if is_drawn(value)} for run in series.runs)
     yield f'<g class="setting-{series.index}"><title>{escape(series.label)}</title>'
     if any(least < greatest for _, least, _, greatest in spread):
         outline = [(s, least) for s, least, _, _ in spread] + [(s, most) for s, _, _, most in spread[::-1]]
-        yield f'<polygon class="band" points="{path(outline)}" fill="{colour}" fill-opacity=".18"/>'
+        yield f'<polygon class="band" points="{path(outline)}" fill="{ink}" fill-opacity=".18"/>'
     line = path((step, mean) for step, _, mean, _ in spread)
     yield f'<polyline points="{line}" fill="none" stroke-linejoin="round" {stroke(series.index)}/>'
-    for step, _, mean, _ in spread if len(spread) <= _FEW_POINTS else ():
-        yield circle(
-            "point", step, mean, f'r="2.5" fill="{colour}"', f"{series.label}, step {step:g}: {mean:.4g}"
-        )
-    for step, value, note in series.marks:
-        if is_drawn(value):
-            yield circle(
-                "spike", step, value, f'r="5" fill="transparent" stroke="{colour}" stroke-width="2"', note
-            )
+    dots = series.dots
+    if dots is None and len(spread) <= _FEW_POINTS:
+        dots = [(step, mean, f"{series.label}, step {step:g}: {mean:.4g}") for step, _, mean, _ in spread]
+    yield from circles("point", dots or (), f'r="2.5" fill="{ink}"')
+    yield from circles("spike", series.marks, f'r="5" fill="transparent" stroke="{ink}" stroke-width="2"')
     yield "</g>"

@@ -3,12 +3,15 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from halfbyte import _core
 from halfbyte._config import Config
 from halfbyte._config.config import Sections
 from halfbyte._errors import InputError
+from halfbyte._report.chart import colour
+from halfbyte._simulate import figures
 from halfbyte._simulate.study import Study
 
 Values = dict[str, Any]
@@ -55,22 +58,39 @@ def outcome(study: Study, query: Mapping[str, str]) -> Values:
         "timeline": result.timeline,
         "timeline_steps": _core.TIMELINE_STEPS,
         "has_shared_experts": scenario.has_shared_experts,
+        "charts": {"drift": figures.drift(result.history), "reward": figures.reward(result.history)},
     }
 
 
 def frontier(study: Study, query: Mapping[str, str]) -> Values:
+    """Besides the controls, `query` has the throughput and the drift of the setting to ring."""
+    chosen = {name: _parse(name, query.get(name, "0"), 0.0) for name in ("tokens_per_second", "drift")}
+    if not all(0 <= value < 1e15 for value in chosen.values()):
+        raise InputError("tokens_per_second and drift must be finite, and not negative")
+    by_recipe = _explore(study, tuple(item for item in query.items() if item[0] not in chosen))
+    return {
+        "points": [point for own in by_recipe.values() for point in own],
+        "colours": {recipe: colour(index) for index, recipe in enumerate(by_recipe)},
+        "chart": figures.frontier(by_recipe, chosen),
+    }
+
+
+@lru_cache(maxsize=8)  # Most controls move only the ring.
+def _explore(study: Study, query: tuple[tuple[str, str], ...]) -> dict[str, list[Values]]:
     """Every preset at every bound, syncing at each step."""
-    scenario = _adjusted(study, {**query, "sync_every": "1"}).scenario()
-    points = []
+    scenario = _adjusted(study, dict(query, sync_every="1")).scenario()
+    by_recipe: dict[str, list[Values]] = {}
     for candidate in scenario.explore(recipe=True, max_staleness=True, sync_every=False):
         native = json.loads(candidate.settings.to_json())
-        names = ("tokens_per_second", "drift", "is_stable", "is_on_frontier", "is_best")
-        values = _switches(native["recipe"]) | {
-            key: native["rl"][key] for key in ("max_staleness", "sync_every")
+        recipe, bound = native["recipe"]["preset"], native["rl"]["max_staleness"]
+        point = {
+            name: getattr(candidate, name)
+            for name in ("tokens_per_second", "drift", "is_on_frontier", "is_best")
         }
-        point = {"recipe": native["recipe"]["preset"], "values": values}
-        points.append(point | {name: getattr(candidate, name) for name in names})
-    return {"points": points}
+        point["values"] = _switches(native["recipe"]) | {"max_staleness": bound, "sync_every": 1}
+        point["note"] = f"{recipe}, bound {bound}: drift {candidate.drift:.2f}"
+        by_recipe.setdefault(recipe, []).append(point)
+    return by_recipe
 
 
 def _switches(recipe: Mapping[str, Any]) -> Values:

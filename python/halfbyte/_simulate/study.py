@@ -17,7 +17,7 @@ _WORKERS = ("samplers", "trainers")
 _COUNTS = ("steps", "staleness_max", "kv_tokens", "preemptions", "groups_dropped", "gradient_spikes")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Study:
     """A model, a run's settings, and the machine to run them on."""
 

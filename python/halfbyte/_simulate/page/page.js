@@ -1,6 +1,5 @@
-// Keeps the controls, the URL and the figures in step. Every figure comes from the server's C++ model.
+// Keeps the controls, the URL and the figures in step. The server computes and draws the charts.
 
-import { drawDrift, drawFrontier, drawReward } from "./charts.js";
 import { drawTimeline } from "./timeline.js";
 
 const READ_OUTS = {
@@ -67,6 +66,7 @@ const outcomes = new Channel("outcome", (answer) => {
   main.classList.toggle("refused", !outcome);
   for (const [id, format] of Object.entries(READ_OUTS)) byId(id).textContent = outcome ? format(outcome) : "–";
   byId("stable").classList.toggle("collapses", !outcome?.stable);
+  for (const [name, svg] of Object.entries(answer.charts ?? {})) byId(`${name}-chart`).innerHTML = svg;
   showControls();
   draw();
 });
@@ -74,8 +74,13 @@ const outcomes = new Channel("outcome", (answer) => {
 const frontiers = new Channel("frontier", (answer) => {
   points = answer.points ?? [];
   byId("best").disabled = !points.some((point) => point.is_best);
-  showFrontier();
-  if (answer.error) byId("legend").textContent = answer.error;
+  byId("frontier-chart").innerHTML = answer.chart ?? "";
+  byId("legend").textContent = answer.error ?? "";
+  for (const [recipe, colour] of Object.entries(answer.colours ?? {})) {
+    const entry = byId("legend").appendChild(document.createElement("span"));
+    entry.textContent = recipe;
+    entry.style.setProperty("--series", colour);
+  }
 });
 
 function showControls() {
@@ -94,10 +99,6 @@ function showControls() {
   if (trainers.disabled) samplers.previousElementSibling.textContent = "one GPU takes turns";
 }
 
-function showFrontier() {
-  if (outcome) drawFrontier(byId("frontier-chart"), byId("legend"), points, outcome, change);
-}
-
 function draw() {
   if (!outcome) return;
   byId("basis").textContent = outcome.projected
@@ -105,9 +106,6 @@ function draw() {
     : `Times come from rates measured on this card${outcome.samplers ? "; the link's is a projection" : ""}.`;
   byId("sharded").hidden = !outcome.shards_gradients;
   drawTimeline(byId("timeline"), outcome);
-  drawDrift(byId("drift-chart"), outcome);
-  drawReward(byId("reward-chart"), outcome);
-  showFrontier();
 }
 
 async function change(changes) {
@@ -125,7 +123,10 @@ async function change(changes) {
   history.replaceState(null, "", query ? `?${query}` : location.pathname);
   main.ariaBusy = true;
   await outcomes.want(toQuery(names));
-  if (!outcomes.isBusy) await frontiers.want(toQuery(FRONTIER_INPUTS));
+  if (outcome && !outcomes.isBusy) {
+    const { tokens_per_second, drift } = outcome;
+    await frontiers.want(`${toQuery(FRONTIER_INPUTS)}&${new URLSearchParams({ tokens_per_second, drift })}`);
+  }
   main.ariaBusy = outcomes.isBusy || frontiers.isBusy;
 }
 
@@ -139,6 +140,10 @@ for (const [name, isMeasured] of Object.entries(controls.cards)) {
 }
 form.oninput = ({ target }) => change({ [target.name]: target.type === "checkbox" ? target.checked : target.value });
 byId("best").onclick = () => change(points.find((point) => point.is_best).values);
+byId("frontier-chart").onclick = ({ target }) => {
+  const point = points.find(({ note }) => note === target.textContent);
+  if (point) change(point.values);
+};
 byId("play").onclick = togglePlay;
 addEventListener("resize", draw);
 if (!matchMedia("(prefers-reduced-motion: reduce)").matches) togglePlay();

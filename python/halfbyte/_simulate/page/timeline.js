@@ -1,13 +1,18 @@
 // Samplers and trainer over the first steps. The picture is still, and a curtain in CSS uncovers it.
 
-import { ticks } from "./charts.js";
-
 const LEFT = 66;
 const TRAINER_HEIGHT = 20;
 const AXIS_HEIGHT = 18;
 const GAP = 6;
 
 const colourOf = (version) => `hsl(${(215 + 47 * version) % 360} 65% 50%)`;
+
+/** Round times from 0 to `span`. */
+function ticks(span, count) {
+  const power = 10 ** Math.floor(Math.log10(span / count));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power * count >= span);
+  return Array.from({ length: Math.floor(span / step) + 1 }, (_, index) => +(index * step).toPrecision(6));
+}
 
 /** Gives each rollout the first lane that is free when it starts. */
 function intoLanes(bars) {
