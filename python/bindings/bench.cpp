@@ -1,18 +1,9 @@
 #include "bench/bench.h"
 
-#include <nanobind/stl/pair.h>
-
 #include "bindings.h"
 
 namespace halfbyte::python {
 namespace {
-
-template <typename Result, typename... Arguments>
-auto on_engine(Result (*measure)(Engine&, Arguments...)) {
-  return [measure](SharedEngine& shared, Arguments... arguments) {
-    return shared.use([&](Engine& engine) { return measure(engine, arguments...); });
-  };
-}
 
 double copy_bandwidth(Engine& engine) { return bench::copy_bandwidth(engine.backend()); }
 
@@ -42,13 +33,13 @@ nb::tuple backward_products(SharedEngine& shared, const Bf16Bits& x, const Bf16B
 }  // namespace
 
 void bind_bench(nb::module_& module) {
-  module.def("bench_copy", on_engine(&copy_bandwidth));
-  module.def("bench_experts", on_engine(&experts));
-  module.def("bench_decode", on_engine(&bench::decode));
-  module.def("bench_publish", on_engine(&bench::publish));
-  module.def("bench_train", on_engine(&bench::train));
+  module.def("bench_copy", locked(&copy_bandwidth));
+  module.def("bench_experts", locked(&experts));
+  module.def("bench_decode", locked(&bench::decode));
+  module.def("bench_publish", locked(&bench::publish));
+  module.def("bench_train", locked(&bench::train));
   module.def("bench_backward", &backward_products);
-  module.def("bench_loop", on_engine(&loop));
+  module.def("bench_loop", locked(&loop));
 }
 
 }  // namespace halfbyte::python

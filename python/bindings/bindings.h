@@ -15,6 +15,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -60,7 +61,41 @@ class Shared : public Lock {
 
 using SharedEngine = Shared<Engine>;
 
-Index count_parameters(const Model& model);
+/// Makes a function of an engine or a cluster into one that Python calls under its lock, and whose result is
+/// copied.
+template <typename Result, typename Host, typename... Arguments>
+auto locked(std::function<Result(Host&, Arguments...)> work) {
+  return [work](Shared<Host>& self, Arguments... arguments) {
+    return self.use([&](Host& host) { return work(host, arguments...); });
+  };
+}
+
+template <typename Result, typename Host, typename... Arguments>
+auto locked(Result (Host::*method)(Arguments...)) {
+  return locked(std::function<Result(Host&, Arguments...)>(method));
+}
+
+template <typename Result, typename Host>
+auto locked(Result (Host::*method)() const) {
+  return locked(std::function<Result(Host&)>(method));
+}
+
+auto locked(auto work) { return locked(std::function(work)); }
+
+/// What an engine and a cluster both tell of their model.
+template <typename Host>
+nb::class_<Shared<Host>> bind_host(nb::module_& module, const char* name) {
+  return nb::class_<Shared<Host>>(module, name)
+      .def_prop_ro("settings", locked(&Host::settings))
+      .def_prop_ro("max_positions", locked([](Host& host) { return host.model().config.max_positions; }))
+      .def_prop_ro("vocabulary", locked([](Host& host) { return host.model().config.vocabulary; }))
+      .def_prop_ro("parameters", locked([](Host& host) {
+                     Index count = 0;
+                     for (const Parameter& parameter : host.model().parameters.all) count += parameter.size();
+                     return count;
+                   }));
+}
+
 nb::dict describe(const MemoryPlan& plan);
 
 /// Runs Python's signal handlers, and throws what they raise.

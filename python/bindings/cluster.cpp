@@ -53,14 +53,6 @@ std::shared_ptr<SharedCluster> open_cluster(const std::filesystem::path& folder,
   return std::make_shared<SharedCluster>(spec, trainers);
 }
 
-/// Calls `work(cluster, arguments...)` under the cluster's lock.
-template <typename... Arguments, typename Work>
-auto with(Work work) {
-  return [work](SharedCluster& self, Arguments... arguments) {
-    return self.use([&](Cluster& cluster) { return std::invoke(work, cluster, arguments...); });
-  };
-}
-
 void bind_workers(nb::module_& module) {
   nb::class_<RolloutWorker>(module, "RolloutWorker")
       .def(
@@ -86,29 +78,25 @@ void bind_cluster(nb::module_& module) {
       .def_prop_ro("body", [](const Call& self) { return bytes_of(self.body); })
       .def_ro("blobs", &Call::blobs);
 
-  nb::class_<SharedCluster>(module, "Cluster")
+  bind_host<Cluster>(module, "Cluster")
       .def_static("open", &open_cluster, "folder"_a, "settings"_a, "trainers"_a, "random_seed"_a,
                   "longest_prompt"_a, "vocabulary"_a, "end_tokens"_a)
       .def_prop_ro(
           "spec", [](SharedCluster& self) { return bytes_of(encode(self.use(std::mem_fn(&Cluster::spec)))); })
-      .def("join_sampler", with(&Cluster::join_sampler))
-      .def("lose_sampler", with<WorkerId>(&Cluster::lose_sampler))
-      .def("take_calls", with(&Cluster::take_calls))
-      .def("take_released", with(&Cluster::take_released))
+      .def("join_sampler", locked(&Cluster::join_sampler))
+      .def("lose_sampler", locked(&Cluster::lose_sampler))
+      .def("take_calls", locked(&Cluster::take_calls))
+      .def("take_released", locked(&Cluster::take_released))
       .def(
           "receive",
           [](SharedCluster& self, WorkerId worker, const nb::bytes& body, const std::vector<BlobId>& blobs) {
             self.use([&, reply = view_of(body)](Cluster& cluster) { cluster.receive(worker, reply, blobs); });
           },
           "worker"_a, "body"_a, "blobs"_a)
-      .def("start_saving_model", with<const std::filesystem::path&>(&Cluster::start_saving_model))
-      .def_prop_ro("settings", with([](Cluster& self) { return self.settings(); }))
-      .def_prop_ro("is_busy", with(&Cluster::is_busy))
-      .def_prop_ro("max_positions", with([](Cluster& self) { return self.model().config.max_positions; }))
-      .def_prop_ro("vocabulary", with([](Cluster& self) { return self.model().config.vocabulary; }))
-      .def_prop_ro("parameters", with([](Cluster& self) { return count_parameters(self.model()); }))
-      .def_prop_ro("device", with([](Cluster& self) { return self.opened().device; }))
-      .def_prop_ro("state_bytes", with([](Cluster& self) { return self.opened().state_bytes; }))
+      .def("start_saving_model", locked(&Cluster::start_saving_model))
+      .def_prop_ro("is_busy", locked(&Cluster::is_busy))
+      .def_prop_ro("device", locked([](Cluster& self) { return self.opened().device; }))
+      .def_prop_ro("state_bytes", locked([](Cluster& self) { return self.opened().state_bytes; }))
       .def_prop_ro(
           "plan", [](SharedCluster& self) { return describe(self.use(std::mem_fn(&Cluster::opened)).plan); });
 }

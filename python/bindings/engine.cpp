@@ -1,6 +1,3 @@
-#include <algorithm>
-#include <numeric>
-
 #include "bindings.h"
 #include "checkpoint/model_folder.h"
 #include "rl/statistics.h"
@@ -77,10 +74,12 @@ auto record_column(Value TokenRecord::* field) {
   };
 }
 
-/// A property that is read under the engine's lock.
-template <typename Read>
-auto reading(Read read) {
-  return [read](SharedEngine& shared) { return shared.use(read); };
+void set_vocabulary(Engine& engine, int size, const Tokens& ends) {
+  engine.sampler().set_vocabulary(size, ends);
+}
+
+double supervise(Engine& engine, Batch prompts, Batch completions, double learning_rate) {
+  return engine.supervise(prompts, completions, learning_rate);
 }
 
 Index state_bytes(Engine& engine) {
@@ -91,11 +90,6 @@ Index state_bytes(Engine& engine) {
 
 }  // namespace
 
-Index count_parameters(const Model& model) {
-  const std::vector<Parameter>& all = model.parameters.all;
-  return std::transform_reduce(all.begin(), all.end(), Index{0}, std::plus(), std::mem_fn(&Parameter::size));
-}
-
 void bind_engine(nb::module_& module) {
   nb::class_<Rollout>(module, "Rollout")
       .def_prop_ro("response",
@@ -105,36 +99,18 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("routes", [](const Rollout& self) { return to_array(self.routes); })
       .def_prop_ro("truncated", [](const Rollout& self) { return self.finish == Finish::kLength; });
 
-  nb::class_<SharedEngine>(module, "Engine")
+  bind_host<Engine>(module, "Engine")
       .def_static("open", &open_engine, "folder"_a, "settings"_a, "training"_a = false,
                   "random_seed"_a = nb::none(), "options"_a = BackendOptions{},
                   "longest_prompt"_a = kAssumedPromptTokens)
-      .def_prop_ro("settings", reading([](Engine& engine) { return engine.settings(); }))
-      .def_prop_ro("warnings", reading([](Engine& engine) { return engine.warnings(); }))
-      .def_prop_ro("device", reading([](Engine& engine) { return engine.backend().description(); }))
-      .def_prop_ro("max_positions",
-                   reading([](Engine& engine) { return engine.model().config.max_positions; }))
-      .def_prop_ro("vocabulary", reading([](Engine& engine) { return engine.model().config.vocabulary; }))
-      .def_prop_ro("parameters", reading([](Engine& engine) { return count_parameters(engine.model()); }))
-      .def_prop_ro("state_bytes", reading(&state_bytes))
-      .def(
-          "set_vocabulary",
-          [](SharedEngine& self, int size, const Tokens& end_tokens) {
-            self.use([&](Engine& engine) { engine.sampler().set_vocabulary(size, end_tokens); });
-          },
-          "size"_a, "end_tokens"_a)
+      .def_prop_ro("warnings", locked(&Engine::warnings))
+      .def_prop_ro("device", locked([](Engine& engine) { return engine.backend().description(); }))
+      .def_prop_ro("state_bytes", locked(&state_bytes))
+      .def("set_vocabulary", locked(&set_vocabulary), "size"_a, "end_tokens"_a)
       .def("generate", &generate, "prompts"_a, "sampling"_a, "seed"_a = 0)
       .def("score", &score, "prompts"_a, "completions"_a, "temperature"_a = 1.0)
-      .def(
-          "supervise",
-          [](SharedEngine& self, Batch prompts, Batch completions, double learning_rate) {
-            return self.use(
-                [&](Engine& engine) { return engine.supervise(prompts, completions, learning_rate); });
-          },
-          "prompts"_a, "completions"_a, "learning_rate"_a)
-      .def("save_model", [](SharedEngine& self, const std::filesystem::path& folder) {
-        self.use([&](Engine& engine) { engine.save_model(folder); });
-      });
+      .def("supervise", locked(&supervise), "prompts"_a, "completions"_a, "learning_rate"_a)
+      .def("save_model", locked(&Engine::save_model));
 }
 
 }  // namespace halfbyte::python

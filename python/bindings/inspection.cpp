@@ -132,19 +132,13 @@ void bind_inspection(nb::module_& module) {
       .def("gradients", as_arrays(&gradients))
       .def("published", as_arrays(&published))
       .def("scorer_buffers", as_arrays(&scorer_buffers))
-      .def("sampler_counters", [](SharedEngine& self) { return self.use(&sampler_counters); })
-      .def("record_routes",
-           [](SharedEngine& self) { self.use([](Engine& engine) { engine.sampler().record_routes(); }); })
-      .def(
-          "accumulate_likelihood",
-          [](SharedEngine& self, Batch prompts, Batch completions) {
-            return self.use(
-                [&](Engine& engine) { return engine.accumulate_likelihood(prompts, completions); });
-          },
-          "prompts"_a, "completions"_a)
-      .def("update", [](SharedEngine& self, double learning_rate) {
-        return self.use([&](Engine& engine) { return engine.update(learning_rate); });
-      });
+      .def("sampler_counters", locked(&sampler_counters))
+      .def("record_routes", locked([](Engine& engine) { engine.sampler().record_routes(); }))
+      .def("accumulate_likelihood", locked([](Engine& engine, Batch prompts, Batch completions) {
+             return engine.accumulate_likelihood(prompts, completions);
+           }),
+           "prompts"_a, "completions"_a)
+      .def("update", locked(&Engine::update));
 }
 
 }  // namespace halfbyte::python

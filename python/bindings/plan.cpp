@@ -72,12 +72,8 @@ void bind_plan(nb::module_& module) {
   module.def("plan", &plan, "folder"_a, "settings"_a, "training"_a, "capacity"_a, "longest_prompt"_a,
              "trainers"_a = 0);
   nb::borrow<nb::class_<SharedEngine>>(module.attr("Engine"))
-      .def_prop_ro(
-          "plan",
-          [](SharedEngine& self) { return describe(self.use([](Engine& engine) { return engine.plan(); })); })
-      .def_prop_ro("free_bytes", [](SharedEngine& self) {
-        return self.use([](Engine& engine) { return engine.backend().free_bytes(); });
-      });
+      .def_prop_ro("plan", [](SharedEngine& self) { return describe(locked(&Engine::plan)(self)); })
+      .def_prop_ro("free_bytes", locked([](Engine& engine) { return engine.backend().free_bytes(); }));
 }
 
 }  // namespace halfbyte::python
