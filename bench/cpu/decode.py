@@ -25,7 +25,7 @@ import numpy as np
 
 import halfbyte as hb
 from halfbyte import _core
-from halfbyte._bench.subject import QWEN3_30B_A3B
+from halfbyte._bench.model import QWEN3_30B_A3B
 
 MOE = QWEN3_30B_A3B | {"num_hidden_layers": 2, "vocab_size": 6336, "eos_token_id": None}
 LEAST_CORRELATION = {"NVFP4": 0.99, "Q4_0": 0.9}

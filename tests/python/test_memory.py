@@ -5,7 +5,7 @@ import pytest
 from support import halfbyte, open_engine, train, untimed, weights
 
 import halfbyte as hb
-from halfbyte._bench.subject import QWEN3_30B_A3B
+from halfbyte._bench.model import QWEN3_30B_A3B
 
 GIB = 2**30
 LEAN_KEYS = ["lean_gradients", "lean_first_moment", "lean_masters", "lean_second_moment"]

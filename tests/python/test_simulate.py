@@ -12,7 +12,7 @@ from support import halfbyte, open_engine
 
 import halfbyte as hb
 from halfbyte import _core
-from halfbyte._bench.subject import QWEN3_30B_A3B
+from halfbyte._bench.model import QWEN3_30B_A3B
 from halfbyte._simulate.controls import _OTHER_MODELS
 from halfbyte._simulate.study import Study
 

@@ -3,25 +3,25 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from halfbyte import _core
-from halfbyte._bench.subject import Row, Subject, heading
+from halfbyte._bench.model import BenchModel, Row, heading
 from halfbyte._plan import describe_plan
 
 
 @dataclass(frozen=True)
 class Load:
-    """Response lengths are log-normal. The defaults are the standard load."""
+    """Response lengths are log-normal."""
 
-    prompts: int = 32
-    group: int = 8
-    prompt_tokens: int = 160
-    median_length: float = 512
-    sigma: float = 1.0
-    max_tokens: int = 4096
+    prompts: int
+    group: int
+    prompt_tokens: int
+    median_length: float
+    sigma: float
+    max_tokens: int
 
 
-def run(subject: Subject, load: Load, bounds: Sequence[int], steps: int, warm_up: int) -> Row:
+def run(model: BenchModel, load: Load, bounds: Sequence[int], steps: int, warm_up: int) -> Row:
     """A row for each bound on staleness. The run is longer than what is timed, so its queue never drains."""
-    shape = subject.shape(4 if subject.is_on_gpu() else 1)
+    shape = model.shape(4 if model.is_on_gpu() else 1)
     defaults = {
         "rl.prompts": load.prompts,
         "rl.group": load.group,
@@ -29,15 +29,15 @@ def run(subject: Subject, load: Load, bounds: Sequence[int], steps: int, warm_up
         "sampling.ignore_eos": True,
         "engine.max_sequences": load.prompts * load.group,
     }
-    free = subject.capacity().device_bytes
+    free = model.capacity().device_bytes
     result: Row = {}
     rows = []
     for bound in bounds:
         skipped = warm_up if bound > 0 else min(warm_up, 1)
         forced = {"rl.max_staleness": bound, "rl.steps": skipped + steps + bound + 1}
-        engine = subject.open(shape, defaults, forced, training=True, longest_prompt=load.prompt_tokens)
+        engine = model.open(shape, defaults, forced, training=True, longest_prompt=load.prompt_tokens)
         plan = engine.plan
-        result = result or heading(subject, shape, engine) | {"plan": describe_plan(plan)}
+        result = result or heading(model, shape, engine) | {"plan": describe_plan(plan)}
         metrics = _core.bench_loop(
             engine, load.prompt_tokens, load.median_length, load.sigma, skipped + steps
         )

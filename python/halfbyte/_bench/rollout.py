@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from halfbyte import _core
-from halfbyte._bench.subject import Row, Subject, heading, whole
+from halfbyte._bench.model import BenchModel, Row, heading, whole
 
 Case = tuple[int, int]
 """Batch and context."""
@@ -15,14 +15,14 @@ _RIVALS: dict[str, dict[str, object]] = {
 }
 
 
-def run(subject: Subject, cases: Sequence[Case], steps: int, *, compare: bool) -> Row:
+def run(model: BenchModel, cases: Sequence[Case], steps: int, *, compare: bool) -> Row:
     """With `compare`, the first case is also run under other recipes."""
-    on_gpu = subject.is_on_gpu()
+    on_gpu = model.is_on_gpu()
     cases = cases or (_GPU_CASES if on_gpu else _CPU_CASES)
-    shape = subject.shape(None if on_gpu else 2)
+    shape = model.shape(None if on_gpu else 2)
     defaults = {"engine.max_sequences": max(batch for batch, _ in cases)}
-    engine = subject.open(shape, defaults)
-    result = heading(subject, shape, engine)
+    engine = model.open(shape, defaults)
+    result = heading(model, shape, engine)
 
     def measure(engine: _core.Engine, recipe: str, case: Case) -> Row:
         row = whole(_core.bench_decode(engine, *case, steps), "batch", "context", "tokens_checked")
@@ -37,5 +37,5 @@ def run(subject: Subject, cases: Sequence[Case], steps: int, *, compare: bool) -
     del engine
     for name, forced in _RIVALS.items() if compare else ():
         if name != result["recipe"] and (name != "without 4/6" or result["recipe"] == "nvfp4"):
-            rows.append(measure(subject.open(shape, defaults, forced), name, cases[0]))
+            rows.append(measure(model.open(shape, defaults, forced), name, cases[0]))
     return result | {"rows": rows}

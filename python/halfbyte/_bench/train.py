@@ -1,16 +1,16 @@
 from halfbyte import _core
 from halfbyte._bench import peers
-from halfbyte._bench.subject import Row, Subject, heading, whole
+from halfbyte._bench.model import BenchModel, Row, heading, whole
 from halfbyte._plan import describe_plan
 
 
-def run(subject: Subject, sequences: int, length: int | None, *, with_peers: bool) -> Row:
-    on_gpu = subject.is_on_gpu()
+def run(model: BenchModel, sequences: int, length: int | None, *, with_peers: bool) -> Row:
+    on_gpu = model.is_on_gpu()
     length = length or (8192 if on_gpu else 256)
-    shape = subject.shape(8 if on_gpu else 1)
+    shape = model.shape(8 if on_gpu else 1)
     defaults = {"rl.prompts": 1, "rl.group": sequences, "sampling.max_tokens": length}
-    engine = subject.open(shape, defaults, training=True)
-    result = heading(subject, shape, engine) | {"plan": describe_plan(engine.plan)}
+    engine = model.open(shape, defaults, training=True)
+    result = heading(model, shape, engine) | {"plan": describe_plan(engine.plan)}
     row = whole(_core.bench_train(engine, sequences, length), "tokens")
     del engine
     if with_peers and on_gpu and peers.are_installed("torch", "transformers"):

@@ -1,13 +1,13 @@
-import json as json_module
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
+import tomli_w
 import typer
 
 from halfbyte._cli import options
 from halfbyte._cli.options import option
-from halfbyte._cli.output import print_json
+from halfbyte._cli.output import print_json, print_table
 
 
 def command(
@@ -90,7 +90,7 @@ def _print_choices(result: Mapping[str, Any]) -> None:
         ([f"{name} ({len(row['layers'])})", *_divergence(row)] for name, row in result["choices"].items()),
     )
     print(f"# The sensitive layers save {_estimate(result, 'kl_saved_over_last')} of KL over the last ones.")
-    print("[recipe]", *(f"{k} = {json_module.dumps(v)}" for k, v in result["recipe"].items()), sep="\n")
+    print(tomli_w.dumps({"recipe": result["recipe"]}), end="")
 
 
 _DIVERGENCE = ("weights", "KL", "same top token", "routing flips", "loss")
@@ -115,9 +115,6 @@ def _size(count: float) -> str:
 
 
 def _print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     print(title)
-    for first, *rest in lines:
-        print(" ", first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="  ")
+    print_table([header, *rows], indent="   ")
     print()

@@ -1,10 +1,10 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
 from halfbyte._cli import options
-from halfbyte._cli.output import print_fields, print_json
+from halfbyte._cli.output import print_fields, print_json, print_table
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -33,9 +33,9 @@ def experts(
     json: options.Json = False,
 ) -> None:
     """One MoE layer, and its two expert products alone."""
-    from halfbyte._bench import experts, subject
+    from halfbyte._bench import BenchModel, experts
 
-    chosen = subject.Subject(model, layers, recipe, device, set or ())
+    chosen = BenchModel(model, layers, recipe, device, set or ())
     _show(experts.run(chosen, tokens or (), with_peers=peers), json)
 
 
@@ -53,10 +53,10 @@ def rollout(
     json: options.Json = False,
 ) -> None:
     """Decoding beside the memory limit, and publishing."""
-    from halfbyte._bench import rollout, subject
+    from halfbyte._bench import BenchModel, rollout
 
     cases = [(batch or 64, context or 1024)] if batch or context else []
-    chosen = subject.Subject(model, layers, recipe, device, set or ())
+    chosen = BenchModel(model, layers, recipe, device, set or ())
     _show(rollout.run(chosen, cases, steps, compare=compare), json)
 
 
@@ -73,9 +73,9 @@ def train(
     json: options.Json = False,
 ) -> None:
     """The trainer's forward and backward passes."""
-    from halfbyte._bench import subject, train
+    from halfbyte._bench import BenchModel, train
 
-    chosen = subject.Subject(model, layers, recipe, device, set or ())
+    chosen = BenchModel(model, layers, recipe, device, set or ())
     _show(train.run(chosen, sequences, length, with_peers=peers), json)
 
 
@@ -100,10 +100,10 @@ def loop(
     json: options.Json = False,
 ) -> None:
     """Whole RL steps, synchronous and asynchronous, with synthetic lengths and rewards."""
-    from halfbyte._bench import loop, subject
+    from halfbyte._bench import BenchModel, loop
 
     load = loop.Load(prompts, group, prompt_tokens, median_length, sigma, max_tokens)
-    chosen = subject.Subject(model, layers, recipe, device, set or ())
+    chosen = BenchModel(model, layers, recipe, device, set or ())
     _show(loop.run(chosen, load, max_staleness or (0, 8), steps, warm_up), json)
 
 
@@ -113,14 +113,8 @@ def _show(result: Mapping[str, Any], as_json: bool) -> None:
         return
     print_fields({key: _format(key, value) for key, value in result.items() if key != "rows"})
     print()
-    _print_columns(result["rows"])
-
-
-def _print_columns(rows: Sequence[Mapping[str, Any]]) -> None:
-    """A line for each figure, and a column for each case."""
-    cells = {key: [_format(key, row[key]) for row in rows] for key in rows[0]}
-    width = max(len(cell) for line in cells.values() for cell in line)
-    print_fields({key: "  ".join(cell.rjust(width) for cell in line) for key, line in cells.items()})
+    rows = result["rows"]  # A line for each figure, and a column for each case.
+    print_table([key, *(_format(key, row[key]) for row in rows)] for key in rows[0])
 
 
 def _format(key: str, value: Any) -> str:

@@ -1,6 +1,6 @@
 """Prints a command's result, which is all that goes to standard output."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -11,9 +11,16 @@ def print_json(result: Mapping[str, Any]) -> None:
 
 
 def print_fields(fields: Mapping[str, str]) -> None:
-    width = max(map(len, fields))
-    for name, value in fields.items():
-        print(f"{name:<{width}}  {value}")
+    print_table(fields.items(), "<<")
+
+
+def print_table(lines: Iterable[Sequence[str]], aligns: str = "<", indent: str = "") -> None:
+    """`aligns` has a "<" or ">" for each leading column. The others are aligned right."""
+    lines = list(lines)
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    forms = [f"{align}{width}" for align, width in zip(aligns.ljust(len(widths), ">"), widths, strict=True)]
+    for line in lines:
+        print(indent + "  ".join(map(format, line, forms)).rstrip())
 
 
 def print_summary(summary: Mapping[str, Any], measure: str = "Held-out reward") -> None:

@@ -5,7 +5,7 @@ import typer
 
 from halfbyte._cli import options
 from halfbyte._cli.options import option
-from halfbyte._cli.output import print_fields, print_json
+from halfbyte._cli.output import print_fields, print_json, print_table
 
 
 def _gib(help: str) -> Any:
@@ -48,16 +48,10 @@ def _size(count: int) -> str:
 
 
 def _print(plan: Mapping[str, Any]) -> None:
-    lines = plan["lines"]
-    names, precisions = (max(len(line[key]) for line in lines) for key in ("name", "precision"))
-    for line in lines:
-        size = _size(line["bytes"])
-        print(f"{line['name']:<{names}}  {line['precision']:<{precisions}}  {size:>10}  {line['place']}")
-    fields = {
-        "GPU"
-        if plan["on_gpu"]
-        else "Memory": f"{_size(plan['device_bytes'])} of {_size(plan['device_capacity'])}"
-    }
+    rows = ([line["name"], line["precision"], _size(line["bytes"]), line["place"]] for line in plan["lines"])
+    print_table(rows, "<<><")
+    used = f"{_size(plan['device_bytes'])} of {_size(plan['device_capacity'])}"
+    fields = {"GPU" if plan["on_gpu"] else "Memory": used}
     if plan["offloaded_bytes"]:
         fields["Host"] = f"{_size(plan['offloaded_bytes'])} of {_size(plan['offload_capacity'])}"
     if "trainers" in plan:

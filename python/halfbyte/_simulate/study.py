@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
-from halfbyte._bench.subject import Subject
+from halfbyte._bench.model import BenchModel
 from halfbyte._config import Config
 from halfbyte._config.config import Sections, native_settings
 from halfbyte._config.files import to_toml
@@ -35,14 +35,14 @@ class Study:
         config = Config.build(merge(given))
         if config.model.path:
             config = build_config(given)
-        subject = Subject(str(config.model.path) if config.model.path else None, layers)
+        model = BenchModel(str(config.model.path) if config.model.path else None, layers)
         cluster = merge(given).get("cluster", {})
         chosen = {name: getattr(config.cluster, name) for name in _WORKERS if name in cluster}
         chosen |= {name: value for name, value in setup.items() if value is not None}
         if chosen.get("samplers") == 0:
             chosen.setdefault("trainers", 1)
         defaults = {name: getattr(_core.Setup(), name) for name in setup}
-        return cls(subject.name, subject.shape(), config, defaults | chosen)
+        return cls(model.name, model.shape(), config, defaults | chosen)
 
     def scenario(self) -> _core.Scenario:
         setup = _core.Setup()

@@ -39,7 +39,7 @@ QWEN3_30B_A3B = {
 
 
 @dataclass(frozen=True)
-class Subject:
+class BenchModel:
     model: str | None = None
     layers: int | None = None
     recipe: str | None = None
@@ -98,11 +98,11 @@ class Subject:
         return self.device != "cpu" and _core.gpu_is_present()
 
 
-def heading(subject: Subject, shape: Mapping[str, Any], engine: _core.Engine) -> Row:
+def heading(model: BenchModel, shape: Mapping[str, Any], engine: _core.Engine) -> Row:
     """What every benchmark's result starts with."""
     return {
         "device": engine.device,
-        "model": subject.name,
+        "model": model.name,
         "layers": shape["num_hidden_layers"],
         "recipe": json.loads(engine.settings.to_json())["recipe"]["preset"],
         "weights": "random",
