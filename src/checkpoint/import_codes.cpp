@@ -28,15 +28,14 @@ bool FolderWeights::read_codes(Backend& backend, const Parameter& parameter, con
               part.name_for(expert), "\" has an outer scale of its own, but starts at row ", row,
               " of its product, which is no multiple of ", Matrix::kScaleRows, "; use the bf16 recipe");
       stored.check_values();
-      upload(backend, encoded.codes.row<std::byte>(row), stored.codes());
-      upload(backend, encoded.scales.row<std::byte>(row), stored.scales());
+      upload<std::byte>(backend, encoded.codes.row<std::byte>(row), stored.read_codes());
+      upload<std::byte>(backend, encoded.scales.row<std::byte>(row), stored.read_scales());
       decode_scales.resize(row + part.size, stored.decode_scale());
     }
     if (encoded.decode_scale) upload<float>(backend, encoded.decode_scale.data, decode_scales);
     backend.run(ImportCodes{encoded, out.slice(expert, 1)});
   }
   backend.synchronize();
-  forget_pages();
   return true;
 }
 

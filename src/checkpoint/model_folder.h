@@ -51,7 +51,6 @@ class FolderWeights : public WeightSource {
   /// Null for a part that is stored plain.
   const StoredMatrix* quantized(const Part& part, Index expert) const;
   void read_part(Backend& backend, const Parameter& parameter, std::size_t part, Index expert, float* out);
-  void forget_pages() const;
 
   std::string origin_;
   std::vector<std::unique_ptr<SafetensorsFile>> files_;

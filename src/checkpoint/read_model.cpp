@@ -80,9 +80,9 @@ bool have_equal_values(const StoredTensor& a, const StoredTensor& b) {
 ModelConfig read_model_config(const fs::path& folder) {
   const fs::path path = folder / "config.json";
   require(is_present(path), folder.string(), ": no config.json here; name a Hugging Face model folder");
-  ModelConfig config = ModelConfig::parse(std::string(MappedFile(path).text()), path.string());
+  ModelConfig config = ModelConfig::parse(read_text(path, kMaxJsonBytes), path.string());
   if (const fs::path generation = folder / "generation_config.json"; is_present(generation)) {
-    config.read_generation_config(std::string(MappedFile(generation).text()), generation.string());
+    config.read_generation_config(read_text(generation, kMaxJsonBytes), generation.string());
   }
   return config;
 }
@@ -178,7 +178,6 @@ void FolderWeights::read(Backend& backend, const Parameter& parameter, Index fir
       destination += elements_of(parameter, part);
     }
   }
-  forget_pages();
 }
 
 void FolderWeights::read_part(Backend& backend, const Parameter& parameter, std::size_t part, Index expert,
@@ -189,7 +188,6 @@ void FolderWeights::read_part(Backend& backend, const Parameter& parameter, std:
   const Index size = elements_of(parameter, part);
   const Index at_once = kStagingElements / parameter.cols * parameter.cols;
   for (Index done = 0; done < size; done += at_once) {
-    if (done > 0) forget_pages();
     staging_.resize(std::min(at_once, size - done));
     if (matrix != nullptr) {
       matrix->decode(done / parameter.cols, staging_);
@@ -205,10 +203,6 @@ void FolderWeights::read_part(Backend& backend, const Parameter& parameter, std:
     }
     upload<float>(backend, out + done, staging_);
   }
-}
-
-void FolderWeights::forget_pages() const {
-  for (const auto& file : files_) file->file().forget();
 }
 
 }  // namespace halfbyte

@@ -23,15 +23,17 @@ using Bytes = std::span<const std::byte>;
 /// Gives `count` bytes of a tensor, from `first` on.
 using Fetch = std::function<Bytes(std::size_t tensor, Index first, Index count)>;
 
-std::string checksum_of(Bytes bytes) {
+std::string checksum_of(const StoredTensor& tensor) {
   Checksum checksum;
-  checksum.add(bytes);
+  tensor.read_pieces([&](Index, Bytes piece) { checksum.add(piece); });
   return checksum.text();
 }
 
 std::string checksum_of(const Json& json) {
   const std::string text = json.dump();
-  return checksum_of(std::as_bytes(std::span(text)));
+  Checksum checksum;
+  checksum.add(std::as_bytes(std::span(text)));
+  return checksum.text();
 }
 
 std::filesystem::path part_path(const std::filesystem::path& folder, Index part) {
@@ -149,9 +151,8 @@ SavedState::SavedState(const std::filesystem::path& folder, const std::vector<Ar
     const SafetensorsFile& file = parts_.try_emplace(part, part_path(folder, part)).first->second;
     require(entry.is_object() && entry["encoding"] == encoding_of(name), file.path().string(), ": ", name,
             " has an encoding that this release cannot read; upgrade Halfbyte");
-    require(entry["checksum"] == checksum_of(file.at(name).data), file.path().string(), " is damaged: ", name,
+    require(entry["checksum"] == checksum_of(file.at(name)), file.path().string(), " is damaged: ", name,
             " does not match its checksum");
-    file.file().forget();
     part_of_[parameter_of(name)] = part;
   }
 }
@@ -167,10 +168,7 @@ void SavedState::restore(Backend& backend, const std::vector<Arena::Buffer>& buf
   for (const Arena::Buffer& buffer : buffers) {
     fills.push_back(plan_restore(file_of(parameter_of(buffer.name)), buffer, buffers));
   }
-  for (std::size_t index = 0; index < fills.size(); ++index) {
-    fills[index](backend);
-    file_of(parameter_of(buffers[index].name)).file().forget();
-  }
+  for (const auto& fill : fills) fill(backend);
 }
 
 void SavedState::read(Backend& backend, const Parameter& parameter, Index first, const Tensor& out) {
@@ -186,7 +184,6 @@ void SavedState::read(Backend& backend, const Parameter& parameter, Index first,
     }
     backend.upload(piece.data, values.data(), piece.bytes());
   }
-  file.file().forget();
 }
 
 }  // namespace halfbyte

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
 #include "core/check.h"
 #include "core/json.h"
@@ -33,11 +32,13 @@ float half_to_float(std::uint16_t bits) {
 }
 
 template <typename Stored, typename Widen>
-void widen(const std::byte* bytes, std::span<float> out, Widen to_float) {
-  for (std::size_t i = 0; i < out.size(); ++i) {
-    Stored value;
-    std::memcpy(&value, bytes + i * sizeof value, sizeof value);
-    out[i] = to_float(value);
+void widen(const StoredTensor& tensor, Index first, std::span<float> out, Widen to_float) {
+  constexpr Index kAtOnce = Index{1} << 16;  // Few enough to stay in the processor's cache.
+  std::vector<Stored> buffer(std::min(kAtOnce, std::ssize(out)));
+  for (Index done = 0; done < std::ssize(out); done += kAtOnce) {
+    const std::span<Stored> piece = std::span(buffer).first(std::min(kAtOnce, std::ssize(out) - done));
+    tensor.read_bytes((first + done) * Index{sizeof(Stored)}, std::as_writable_bytes(piece));
+    std::ranges::transform(piece, out.begin() + done, to_float);
   }
 }
 
@@ -54,12 +55,11 @@ std::vector<Index> read_sizes(const Json& entry, const char* key, const std::str
   return sizes;
 }
 
-StoredTensor read_entry(const std::string& name, const Json& entry, std::span<const std::byte> body,
-                        const std::string& origin) {
-  const std::string where = concat(origin, ": tensor ", show(name));
+StoredTensor read_entry(const std::string& name, const Json& entry, const InputFile& file, Index body_start) {
+  const std::string where = concat(file.path().string(), ": tensor ", show(name));
   require(entry.is_object() && entry.contains("dtype") && entry["dtype"].is_string(), where,
           " has no \"dtype\"");
-  StoredTensor tensor{{name, entry["dtype"], read_sizes(entry, "shape", where)}, {}};
+  StoredTensor tensor{{name, entry["dtype"], read_sizes(entry, "shape", where)}, &file};
   Index bytes = element_bytes(tensor.dtype);
   require(bytes > 0, where, " has the unsupported type ", show(entry["dtype"]));
   for (const Index size : tensor.shape) {
@@ -68,19 +68,20 @@ StoredTensor read_entry(const std::string& name, const Json& entry, std::span<co
   const std::vector<Index> range = read_sizes(entry, "data_offsets", where);
   require(range.size() == 2 && range[1] - range[0] == bytes, where, " has offsets that do not fit its shape ",
           show_shape(tensor.shape));
-  require(range[1] <= std::ssize(body), where, " ends past the end of the file; download or copy it again");
-  tensor.data = body.subspan(range[0], bytes);
+  require(range[1] <= static_cast<Index>(file.size()) - body_start, where,
+          " ends past the end of the file; download or copy it again");
+  tensor.offset = body_start + range[0];
   return tensor;
 }
 
 void refuse_overlaps(const std::map<std::string, StoredTensor>& tensors, const std::string& origin) {
   std::vector<const StoredTensor*> ordered;
   for (const auto& [name, tensor] : tensors) {
-    if (!tensor.data.empty()) ordered.push_back(&tensor);
+    if (tensor.bytes() > 0) ordered.push_back(&tensor);
   }
-  std::ranges::sort(ordered, {}, [](const StoredTensor* tensor) { return tensor->data.data(); });
+  std::ranges::sort(ordered, {}, &StoredTensor::offset);
   const auto pair = std::ranges::adjacent_find(ordered, [](const StoredTensor* a, const StoredTensor* b) {
-    return a->data.data() + a->data.size() > b->data.data();
+    return a->offset + a->bytes() > b->offset;
   });
   if (pair != ordered.end()) {
     refuse(origin, ": tensors ", show(pair[0]->name), " and ", show(pair[1]->name),
@@ -100,35 +101,49 @@ Index TensorInfo::bytes() const { return elements() * element_bytes(dtype); }
 
 std::string show_shape(const std::vector<Index>& shape) { return Json(shape).dump(); }
 
+void StoredTensor::read_bytes(Index first, std::span<std::byte> out) const {
+  ensure(first >= 0 && first + std::ssize(out) <= bytes(), "read past the end of tensor ", name);
+  file->read(offset + first, out);
+}
+
+void StoredTensor::read_pieces(const std::function<void(Index, std::span<const std::byte>)>& visit) const {
+  std::vector<std::byte> buffer(std::min(kPieceBytes, bytes()));
+  for (Index first = 0; first < bytes(); first += kPieceBytes) {
+    const std::span<std::byte> piece = std::span(buffer).first(std::min(kPieceBytes, bytes() - first));
+    read_bytes(first, piece);
+    visit(first, piece);
+  }
+}
+
 void StoredTensor::read_floats(Index first, std::span<float> out) const {
-  ensure(first >= 0 && first + std::ssize(out) <= elements(), "read past the end of tensor ", name);
-  const std::byte* bytes = data.data() + first * element_bytes(dtype);
   if (dtype == "BF16") {
-    widen<std::uint16_t>(bytes, out, [](std::uint16_t bits) { return bf16_to_float(bits); });
+    widen<std::uint16_t>(*this, first, out, [](std::uint16_t bits) { return bf16_to_float(bits); });
   } else if (dtype == "F16") {
-    widen<std::uint16_t>(bytes, out, half_to_float);
+    widen<std::uint16_t>(*this, first, out, half_to_float);
   } else if (dtype == "F32") {
-    widen<float>(bytes, out, [](float value) { return value; });
+    read_bytes(first * Index{sizeof(float)}, std::as_writable_bytes(out));
   } else if (dtype == "F64") {
-    widen<double>(bytes, out, [](double value) { return static_cast<float>(value); });
+    widen<double>(*this, first, out, [](double value) { return static_cast<float>(value); });
   } else {
     refuse("tensor \"", name, "\" has type ", dtype, "; use a checkpoint in BF16, F16 or F32");
   }
 }
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path), file_(path) {
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path) {
   const std::string origin = path.string();
-  const std::span<const std::byte> bytes = file_.bytes();
-  require(!file_.text().starts_with("version https://git-lfs"), origin,
+  constexpr std::string_view kPointer = "version https://git-lfs";
+  require(file_.text(0, std::min(file_.size(), kPointer.size())) != kPointer, origin,
           ": this is a Git LFS pointer, not the weights; run `git lfs pull`");
   std::uint64_t length = 0;
-  if (bytes.size() >= kLengthBytes) std::memcpy(&length, bytes.data(), kLengthBytes);
-  require(length > 0 && length <= bytes.size() - kLengthBytes, origin,
+  if (file_.size() >= kLengthBytes) file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
+  require(length > 0 && length <= file_.size() - kLengthBytes, origin,
           ": not a safetensors file, or cut short; download or copy it again");
-  const Json header = parse_json_object(file_.text().substr(kLengthBytes, length), origin + " (its header)");
+  require(length <= kMaxJsonBytes, origin, ": its header of ", length, " bytes is over the limit of ",
+          kMaxJsonBytes);
+  const Json header = parse_json_object(file_.text(kLengthBytes, length), origin + " (its header)");
   for (const auto& [name, entry] : header.items()) {
     if (name != "__metadata__") {
-      tensors_.emplace(name, read_entry(name, entry, bytes.subspan(kLengthBytes + length), origin));
+      tensors_.emplace(name, read_entry(name, entry, file_, static_cast<Index>(kLengthBytes + length)));
     } else if (entry.is_object()) {
       for (const auto& [key, value] : entry.items()) {
         if (value.is_string()) metadata_.emplace(key, value);
@@ -140,7 +155,7 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path
 
 const StoredTensor& SafetensorsFile::at(const std::string& name) const {
   const auto found = tensors_.find(name);
-  if (found == tensors_.end()) refuse(path_.string(), ": tensor \"", name, "\" is missing");
+  if (found == tensors_.end()) refuse(path().string(), ": tensor \"", name, "\" is missing");
   return found->second;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -26,8 +27,19 @@ struct TensorInfo {
 std::string show_shape(const std::vector<Index>& shape);
 
 struct StoredTensor : TensorInfo {
-  std::span<const std::byte> data;  ///< Not necessarily aligned.
+  const InputFile* file = nullptr;
+  Index offset = 0;  ///< Of its first byte, in the file.
 
+  /// `count` values from the `first` on, taking the tensor's bytes for values of type T.
+  template <typename T>
+  std::vector<T> read(Index first, Index count) const {
+    std::vector<T> values(count);
+    read_bytes(first * Index{sizeof(T)}, std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+  void read_bytes(Index first, std::span<std::byte> out) const;
+  /// Shows `visit` all the bytes in order, a piece at a time, each after the place of its first byte.
+  void read_pieces(const std::function<void(Index, std::span<const std::byte>)>& visit) const;
   /// Widens the elements from `first` on. Refuses types other than F64, F32, F16 and BF16.
   void read_floats(Index first, std::span<float> out) const;
 };
@@ -37,15 +49,13 @@ class SafetensorsFile {
  public:
   explicit SafetensorsFile(const std::filesystem::path& path);
 
-  const std::filesystem::path& path() const { return path_; }
+  const std::filesystem::path& path() const { return file_.path(); }
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
   const StoredTensor& at(const std::string& name) const;
-  const MappedFile& file() const { return file_; }
 
  private:
-  std::filesystem::path path_;
-  MappedFile file_;
+  InputFile file_;
   std::map<std::string, StoredTensor> tensors_;
   std::map<std::string, std::string> metadata_;
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -30,13 +29,6 @@ const StoredTensor& expect(const SafetensorsFile& file, const TensorInfo& wanted
           wanted.name, " is ", tensor.dtype, " ", show_shape(tensor.shape), ", but this model needs ",
           wanted.dtype, " ", show_shape(wanted.shape));
   return tensor;
-}
-
-template <typename T>
-T element(const StoredTensor& tensor, Index index) {
-  T value;
-  std::memcpy(&value, tensor.data.data() + index * Index{sizeof(T)}, sizeof(T));
-  return value;
 }
 
 template <typename T>
@@ -137,15 +129,15 @@ void SavedValues::read_row(Index row, std::span<float> out) {
   if (encoding == "f32") {
     first_->read_floats(first, out);
   } else if (encoding == "f24") {
+    const auto high = first_->read<std::uint16_t>(first, cols_);
+    const auto low = second_->read<std::uint8_t>(first, cols_);
     for (Index col = 0; col < cols_; ++col) {
-      out[col] = from_bits(std::uint32_t{element<std::uint16_t>(*first_, first + col)} << 16 |
-                           std::uint32_t{element<std::uint8_t>(*second_, first + col)} << 8);
+      out[col] = from_bits(std::uint32_t{high[col]} << 16 | std::uint32_t{low[col]} << 8);
     }
   } else if (encoding == "mxfp8") {
-    for (Index col = 0; col < cols_; ++col) {
-      out[col] = mxfp8::decode(element<std::uint8_t>(*first_, first + col),
-                               element<std::uint8_t>(*second_, (first + col) / mxfp8::kBlock));
-    }
+    const auto codes = first_->read<std::uint8_t>(first, cols_);
+    const auto scales = second_->read<std::uint8_t>(first / mxfp8::kBlock, cols_ / mxfp8::kBlock);
+    for (Index col = 0; col < cols_; ++col) out[col] = mxfp8::decode(codes[col], scales[col / mxfp8::kBlock]);
   } else {
     const Index rows_each = first_->shape[1];
     if (const Index expert = row / rows_each; std::exchange(mean_of_, expert) != expert) {
@@ -154,15 +146,18 @@ void SavedValues::read_row(Index row, std::span<float> out) {
       mean_ = std::reduce(factors.begin(), factors.end()) / static_cast<float>(rows_each);
     }
     second_->read_floats(mean_of_ * cols_, out);
-    for (float& value : out) value *= mean_ > 0 ? element<float>(*first_, row) / mean_ : 0.0F;
+    const float factor = mean_ > 0 ? first_->read<float>(row, 1).front() / mean_ : 0.0F;
+    for (float& value : out) value *= factor;
   }
 }
 
 std::function<void(Backend&)> plan_restore(const SafetensorsFile& file, const Arena::Buffer& buffer,
                                            const std::vector<Arena::Buffer>& all) {
   if (file.tensors().contains(buffer.name)) {
-    return [bytes = expect(file, describe(buffer)).data, &buffer](Backend& backend) {
-      upload(backend, buffer.tensor.data, bytes);
+    return [&tensor = expect(file, describe(buffer)), &buffer](Backend& backend) {
+      tensor.read_pieces([&](Index first, std::span<const std::byte> piece) {
+        upload(backend, buffer.tensor.row<std::byte>() + first, piece);
+      });
     };
   }
   const std::string state = state_of(buffer.name);

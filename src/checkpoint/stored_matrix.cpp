@@ -111,32 +111,40 @@ void StoredMatrix::check_values() const {
     require(is_sound, wanted_.origin, ": tensor \"", tensor.name,
             "\" holds NaN or a negative scale; the checkpoint is damaged");
   };
-  if (format_ != Format::kNvfp4) check(*codes_, largest_byte(codes(), kE4m3Nan) < kE4m3Nan);
-  if (format_) check(*scales_, largest_byte(scales()) < (format_ == Format::kNvfp4 ? kE4m3Nan : kE8m0Nan));
+  if (format_ != Format::kNvfp4) check(*codes_, largest_byte(read_codes(), kE4m3Nan) < kE4m3Nan);
+  if (format_)
+    check(*scales_, largest_byte(read_scales()) < (format_ == Format::kNvfp4 ? kE4m3Nan : kE8m0Nan));
 }
 
 void StoredMatrix::decode(Index first_row, std::span<float> out) const {
-  for (Index row = 0; row < std::ssize(out) / wanted_.cols; ++row) {
-    decode_row(first_row + row, out.subspan(row * wanted_.cols, wanted_.cols));
-  }
-}
+  const bool is_nvfp4 = format_ == Format::kNvfp4;
+  const Index cols = wanted_.cols;
+  const Index rows = std::ssize(out) / cols;
+  const Index row_bytes = is_nvfp4 ? cols / 2 : cols;
+  const auto codes = codes_->read<std::uint8_t>(first_row * row_bytes, rows * row_bytes);
 
-void StoredMatrix::decode_row(Index row, std::span<float> out) const {
-  const auto code = [bytes = codes()](Index at) { return std::to_integer<std::uint32_t>(bytes[at]); };
-  const Index first = row * wanted_.cols;
-  Index next_scale = row / block_[0] * ceil_div(wanted_.cols, block_[1]);
-  for (Index left = 0; left < wanted_.cols; left += block_[1], ++next_scale) {
-    const Index right = std::min(left + block_[1], wanted_.cols);
-    const auto byte = std::to_integer<std::uint32_t>(scales()[next_scale]);
-    if (format_ == Format::kNvfp4) {
-      for (Index col = left; col < right; ++col) {
-        out[col] = nvfp4::decode(code((first + col) / 2) >> (col % 2 * 4) & 15U, byte, decode_scale_);
+  // The scales of these rows: bytes in NVFP4 and MXFP8, and otherwise floats.
+  const Index across = ceil_div(cols, block_[1]);
+  const Index first_scale = first_row / block_[0] * across;
+  const Index count = ceil_div(first_row + rows, block_[0]) * across - first_scale;
+  const auto scale_bytes = scales_->read<std::uint8_t>(first_scale, format_ ? count : 0);
+  std::vector<float> scales(format_ ? 0 : count);
+  if (!format_) scales_->read_floats(first_scale, scales);
+
+  for (Index row = 0; row < rows; ++row) {
+    Index block = (first_row + row) / block_[0] * across - first_scale;
+    for (Index left = row * cols; left < (row + 1) * cols; left += block_[1], ++block) {
+      const Index right = std::min(left + block_[1], (row + 1) * cols);
+      if (is_nvfp4) {
+        for (Index at = left; at < right; ++at) {
+          out[at] = nvfp4::decode(std::uint32_t{codes[at / 2]} >> (at % 2 * 4) & 15U, scale_bytes[block],
+                                  decode_scale_);
+        }
+        continue;
       }
-      continue;
+      const float scale = format_ ? mxfp8::scale_value(scale_bytes[block]) : scales[block];
+      for (Index at = left; at < right; ++at) out[at] = decode_e4m3(codes[at]) * scale;
     }
-    float scale = mxfp8::scale_value(byte);
-    if (!format_) scales_->read_floats(next_scale, {&scale, 1});
-    for (Index col = left; col < right; ++col) out[col] = decode_e4m3(code(first + col)) * scale;
   }
 }
 

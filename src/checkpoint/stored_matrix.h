@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "checkpoint/safetensors.h"
 #include "halfbyte/quantizer.h"
@@ -55,8 +56,8 @@ class StoredMatrix {
 
   /// NVFP4 or MXFP8. Nothing for FP8 under other scales, which can only be decoded.
   std::optional<Format> format() const { return format_; }
-  std::span<const std::byte> codes() const { return codes_->data; }
-  std::span<const std::byte> scales() const { return scales_->data; }
+  std::vector<std::byte> read_codes() const { return codes_->read<std::byte>(0, codes_->bytes()); }
+  std::vector<std::byte> read_scales() const { return scales_->read<std::byte>(0, scales_->bytes()); }
   float decode_scale() const { return decode_scale_; }
 
   /// Refuses codes and block scales that stand for NaN, and negative scales. It reads them all.
@@ -71,7 +72,6 @@ class StoredMatrix {
   void expect(const StoredTensor& tensor, bool has_right_type, Index cols) const;
   void open_nvfp4(const Lookup& lookup, bool is_modelopt);
   void open_eight_bits(const Lookup& lookup);
-  void decode_row(Index row, std::span<float> out) const;
 
   Wanted wanted_;
   std::optional<Format> format_;

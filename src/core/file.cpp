@@ -1,7 +1,7 @@
 #include "core/file.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -17,25 +17,40 @@ std::string reason(int code) { return std::generic_category().message(code); }
 
 }  // namespace
 
-MappedFile::MappedFile(const std::filesystem::path& path) {
-  std::error_code error;
-  size_ = std::filesystem::file_size(path, error);  // Also refuses folders, pipes and devices.
-  require(!error, path.string(), ": cannot read it: ", error.message());
-  if (size_ == 0) return;
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) refuse(path.string(), ": cannot read it: ", reason(errno));
-  data_ = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
-  const int code = errno;
-  close(descriptor);
-  if (data_ == MAP_FAILED) refuse(path.string(), ": cannot read it: ", reason(code));
+InputFile::InputFile(std::filesystem::path path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC)) {
+  if (descriptor_ < 0) refuse(path_.string(), ": cannot read it: ", reason(errno));
+  struct stat status{};
+  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
+    close(descriptor_);
+    refuse(path_.string(), ": cannot read it: ", reason(S_ISDIR(status.st_mode) ? EISDIR : ENOTSUP));
+  }
+  size_ = static_cast<std::size_t>(status.st_size);
+  modified_ = status.st_mtim;
 }
 
-MappedFile::~MappedFile() {
-  if (data_ != nullptr) munmap(data_, size_);
+InputFile::~InputFile() { close(descriptor_); }
+
+void InputFile::read(std::size_t first, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t count = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(first));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) refuse(path_.string(), ": cannot read it: ", reason(errno));
+    if (count == 0) break;
+    first += static_cast<std::size_t>(count);
+    out = out.subspan(static_cast<std::size_t>(count));
+  }
+  struct stat status{};
+  if (!out.empty() || fstat(descriptor_, &status) != 0 || std::cmp_not_equal(status.st_size, size_) ||
+      status.st_mtim.tv_sec != modified_.tv_sec || status.st_mtim.tv_nsec != modified_.tv_nsec) {
+    refuse(path_.string(), " changed while it was being read; try again once it is whole");
+  }
 }
 
-void MappedFile::forget() const {
-  if (data_ != nullptr) madvise(data_, size_, MADV_DONTNEED);
+std::string InputFile::text(std::size_t first, std::size_t count) const {
+  std::string result(count, '\0');
+  read(first, std::as_writable_bytes(std::span(result)));
+  return result;
 }
 
 AtomicFile::AtomicFile(std::filesystem::path path)
@@ -72,6 +87,13 @@ void AtomicFile::fail() const {
   const int code = errno;
   refuse(path_.string(), ": cannot write it: ", reason(code),
          code == ENOSPC || code == EDQUOT ? "; free some space on that disk" : "");
+}
+
+std::string read_text(const std::filesystem::path& path, std::size_t most_bytes) {
+  const InputFile file(path);
+  require(file.size() <= most_bytes, path.string(), ": its ", file.size(), " bytes are over the limit of ",
+          most_bytes);
+  return file.text(0, file.size());
 }
 
 void write_text(const std::filesystem::path& path, std::string_view text) {

@@ -1,29 +1,35 @@
 #pragma once
 
 #include <cstddef>
+#include <ctime>
 #include <filesystem>
 #include <span>
+#include <string>
 #include <string_view>
 
 namespace halfbyte {
 
-/// A file's bytes, read in only as they are touched.
-class MappedFile {
+/// A file that another program may rewrite, cut short or remove while it is open. It is read and never
+/// mapped, since touching a mapped page that has been cut off kills the process.
+class InputFile {
  public:
-  explicit MappedFile(const std::filesystem::path& path);
-  MappedFile(const MappedFile&) = delete;
-  MappedFile& operator=(const MappedFile&) = delete;
-  ~MappedFile();
+  explicit InputFile(std::filesystem::path path);
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+  ~InputFile();
 
-  std::span<const std::byte> bytes() const { return {static_cast<const std::byte*>(data_), size_}; }
-  std::string_view text() const { return {static_cast<const char*>(data_), size_}; }
+  const std::filesystem::path& path() const { return path_; }
+  std::size_t size() const { return size_; }
 
-  /// Drops the pages read so far from this process's memory; they stay readable.
-  void forget() const;
+  /// Fills `out` from byte `first` on. Refuses if the file has been written to since it was opened.
+  void read(std::size_t first, std::span<std::byte> out) const;
+  std::string text(std::size_t first, std::size_t count) const;
 
  private:
-  void* data_ = nullptr;
+  std::filesystem::path path_;
+  int descriptor_ = -1;
   std::size_t size_ = 0;
+  std::timespec modified_{};
 };
 
 /// A file that appears under its name whole or not at all: it is written beside it, flushed, and renamed.
@@ -45,6 +51,8 @@ class AtomicFile {
   int descriptor_ = -1;
 };
 
+/// Refuses a file of more than `most_bytes` before reading it.
+std::string read_text(const std::filesystem::path& path, std::size_t most_bytes);
 void write_text(const std::filesystem::path& path, std::string_view text);
 void make_folder(const std::filesystem::path& path);
 

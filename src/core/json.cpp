@@ -47,7 +47,7 @@ Json parse_json_object(std::string_view text, const std::string& origin) {
 }
 
 Json read_json_object(const std::filesystem::path& path) {
-  return parse_json_object(MappedFile(path).text(), path.string());
+  return parse_json_object(read_text(path, kMaxJsonBytes), path.string());
 }
 
 std::string show(const Json& value) {

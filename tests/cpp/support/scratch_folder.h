@@ -26,7 +26,7 @@ class ScratchFolder {
   }
 
   const std::filesystem::path& path() const { return path_; }
-  std::string read(const std::string& name) const { return std::string(MappedFile(path_ / name).text()); }
+  std::string read(const std::string& name) const { return read_text(path_ / name, SIZE_MAX); }
   void write(const std::string& name, const std::string& bytes) const {
     std::ofstream(path_ / name, std::ios::binary) << bytes;
   }
