@@ -1,6 +1,7 @@
 #include "export/export.h"
 
 #include "bindings.h"
+#include "checkpoint/model_folder.h"
 #include "checkpoint/quantization_config.h"
 #include "settings/choice.h"
 
@@ -34,6 +35,8 @@ void bind_export(nb::module_& module) {
 
   module.def("export_model", &export_folder, "folder"_a, "settings"_a, "format"_a, "out"_a, "shard_bytes"_a,
              "prompts"_a, "vocabulary"_a, "end_tokens"_a, ReleaseGil());
+  module.def("max_positions",
+             [](const std::filesystem::path& folder) { return read_model_config(folder).max_positions; });
   module.def("stored_settings", [](const std::filesystem::path& folder) {
     const std::optional<Recipe> recipe = stored_recipe(folder);
     return recipe ? std::optional(Settings{.recipe = *recipe}) : std::nullopt;

@@ -66,6 +66,8 @@ def _gather(
     config: Config, files: ModelFiles, tokens: int, is_text: bool
 ) -> tuple[list[list[int]], list[list[int]]]:
     """The sampler is gone when this returns, so that the audit has the device to itself."""
+    if is_text and files.tokenizer:  # A text may be of any length, since only its start is taken.
+        files = replace(files, tokenizer=files.tokenizer.limited_to(None))
     data = load_prompts(replace(config.data, use_chat_template=False) if is_text else config.data, files)
     prompts: list[list[int]] = []
     responses: list[list[int]] = []

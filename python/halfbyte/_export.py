@@ -37,7 +37,7 @@ def export(config: Config, format: str, out: Path, *, limit: int, shard_bytes: i
     report = _core.export_model(
         files.folder, config.settings, format, out, shard_bytes, prompts, vocabulary, ends
     )
-    files.copy_tokenizer(out)
+    files.complete(out)
 
     recipe, warnings = config.native["recipe"], report.warnings
     input_scales = None

@@ -1,17 +1,21 @@
-"""Turns a model's name into a folder, downloading from the Hugging Face Hub when it is not one already."""
+"""Finds models and datasets by path or on the Hugging Face Hub, whose cache serves when it is down."""
 
 import glob
 import importlib
+import logging
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from halfbyte._errors import InputError
-from halfbyte._text import TOKENIZER_FILES, TOOL_TEMPLATE_FILE, read_json_object
+from halfbyte._text import TOKENIZER_FILES, optional_json_object, read_json_object
 
+_log = logging.getLogger("halfbyte")
+
+_WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = (
     "config.json",
@@ -19,12 +23,11 @@ _SMALL_FILES = (
     "hf_quant_config.json",
     "halfbyte.json",
     _INDEX,
-    TOOL_TEMPLATE_FILE,
     *TOKENIZER_FILES,
 )
 
 
-def resolve_model(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
+def resolve_model(name: str | os.PathLike[str], *, weights: bool = True, revision: str = "") -> Path:
     """The folder of a model given by path or hub id. With `weights=False` no safetensors are downloaded."""
     folder = Path(name).expanduser()
     if folder.is_file():
@@ -34,7 +37,7 @@ def resolve_model(name: str | os.PathLike[str], *, weights: bool = True) -> Path
     if not folder.is_dir():
         if not looks_like_hub_id(os.fspath(name)):
             raise InputError(f'{name}: no such folder; give a model folder or a hub id like "owner/name"')
-        folder = _download(os.fspath(name), weights)
+        folder = _download(*_pinned(os.fspath(name), revision, "model"), weights)
     if not (folder / "config.json").is_file():
         inner = min(folder.glob("*/config.json"), default=None)
         mend = f"did you mean {inner.parent}?" if inner else "give a model saved in the Hugging Face layout"
@@ -43,7 +46,71 @@ def resolve_model(name: str | os.PathLike[str], *, weights: bool = True) -> Path
 
 
 def looks_like_hub_id(name: str) -> bool:
-    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII) is not None
+    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", name, re.ASCII) is not None
+
+
+def code_files(folder: Path) -> list[str]:
+    """The Python files that a model's configs name in "auto_map", and those that they import. None is run."""
+    references: list[object] = []
+    for config in ("config.json", "tokenizer_config.json"):
+        entries = optional_json_object(folder / config).get("auto_map") or []
+        for entry in entries.values() if isinstance(entries, dict) else [entries]:
+            references += entry if isinstance(entry, list) else [entry]
+    # A reference of the form "owner/name--module.Class" is to another repository.
+    modules = [match[1] for entry in references if (match := re.fullmatch(r"(\w+)\.\w+", str(entry)))]
+    for module in modules:  # The list grows on the way.
+        if (path := folder / f"{module}.py").is_file():
+            imports = re.findall(
+                r"^\s*from\s+\.(\w*)\s+import\s+(\w*)", path.read_text("latin-1"), re.MULTILINE
+            )
+            modules += sorted({source or name for source, name in imports} - set(modules))
+    return [f"{module}.py" for module in dict.fromkeys(modules)]
+
+
+class HubDataset:
+    """The files of a dataset on the hub, or those in the cache if the hub does not answer."""
+
+    def __init__(self, name: str, revision: str) -> None:
+        import huggingface_hub as hub
+
+        self._name, self._revision = _pinned(name, revision, "data")
+        self._cached: Path | None = None
+        with hub_access(self._name, "dataset"):
+            try:
+                self.files = hub.list_repo_files(self._name, repo_type="dataset", revision=self._revision)
+            except hub.errors.RevisionNotFoundError:
+                raise
+            except (
+                Exception
+            ) as error:  # The client's HTTP library, and so its errors, differ between versions.
+                self._cached = self._snapshot(error)
+                paths = self._cached.rglob("*")
+                self.files = [path.relative_to(self._cached).as_posix() for path in paths if path.is_file()]
+                if not hub.constants.HF_HUB_OFFLINE:
+                    _log.warning(f"the hub did not list {self._name}, so its files in the cache are used")
+
+    def fetch(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        if self._cached:
+            return self._cached / file
+        with hub_access(self._name, "dataset"):
+            return Path(hf_hub_download(self._name, file, repo_type="dataset", revision=self._revision))
+
+    def _snapshot(self, failure: Exception) -> Path:
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder = snapshot_download(
+                self._name,
+                repo_type="dataset",
+                revision=self._revision,
+                local_files_only=True,
+                allow_patterns=[],
+            )
+        except OSError:
+            raise failure from None
+        return Path(folder)
 
 
 @contextmanager
@@ -65,6 +132,10 @@ def hub_access(name: str, kind: str, *, progress: bool = True) -> Iterator[None]
         raise InputError(
             f"the {kind} {name} is gated; accept its terms on the Hugging Face Hub, then set HF_TOKEN"
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"the {kind} {name} has no such revision; give a branch, a tag or a commit"
+        ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(
             f"{name} is neither a path here nor a {kind} on the Hugging Face Hub; "
@@ -81,16 +152,37 @@ def hub_access(name: str, kind: str, *, progress: bool = True) -> Iterator[None]
             utils.enable_progress_bars()
 
 
-def _download(name: str, weights: bool) -> Path:
+def _pinned(name: str, revision: str, section: str) -> tuple[str, str | None]:
+    """A hub id and its revision, which may follow it after an "@"."""
+    repository, _, own = name.partition("@")
+    if own and revision and own != revision:
+        raise InputError(f"{name} names one revision, and {section}.revision another, {revision}; keep one")
+    return repository, own or revision or None
+
+
+def _download(name: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     with hub_access(name, "model", progress=False):
-        folder = Path(snapshot_download(name, allow_patterns=list(_SMALL_FILES)))
-    # Repositories often hold further copies of the weights, so only the listed shards are fetched.
-    shards = _shards(folder) if weights or _tells_its_recipe(folder) else []
-    if not all((folder / shard).is_file() for shard in shards):
-        with hub_access(name, "model"):
-            snapshot_download(name, revision=folder.name, allow_patterns=[glob.escape(s) for s in shards])
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(_SMALL_FILES)))
+
+    def fetch(files: list[str]) -> None:
+        if not all((folder / file).is_file() for file in files):
+            with hub_access(name, "model"):
+                # With config.json among them, the client does not warn that no file matched.
+                patterns = ["config.json", *map(glob.escape, files)]
+                snapshot_download(name, revision=folder.name, allow_patterns=patterns)
+
+    asked: list[str] = []
+    with suppress(InputError):  # Only what is saved from the model needs its code.
+        while weights and (code := code_files(folder)) != asked:
+            fetch(asked := code)
+    if not weights and not _tells_its_recipe(folder):
+        return folder
+    # Repositories often hold further copies of the weights. As in a folder, one whole file outranks an index.
+    fetch([_WEIGHTS])
+    shards = _shards(folder)
+    fetch(shards)
     for shard in shards:
         if not (folder / shard).is_file():
             raise InputError(f"{name} has no {shard}; only weights saved as safetensors can be read")
@@ -106,8 +198,8 @@ def _tells_its_recipe(folder: Path) -> bool:
 
 
 def _shards(folder: Path) -> list[str]:
-    if not (folder / _INDEX).is_file():
-        return ["model.safetensors"]
+    if (folder / _WEIGHTS).is_file() or not (folder / _INDEX).is_file():
+        return [_WEIGHTS]
     weight_map = read_json_object(folder / _INDEX).get("weight_map")
     if not isinstance(weight_map, dict):
         raise InputError(f'{folder / _INDEX} has no "weight_map"; the checkpoint is damaged')

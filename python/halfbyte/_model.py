@@ -11,11 +11,15 @@ from typing import Any
 from halfbyte import _core
 from halfbyte._config import Config
 from halfbyte._errors import InputError
-from halfbyte._hub import resolve_model
-from halfbyte._text import TOKENIZER_FILES, TOOL_TEMPLATE_FILE, Tokenizer
+from halfbyte._hub import code_files, resolve_model
+from halfbyte._records import write_atomically, writing
+from halfbyte._text import TOKENIZER_FILES, Tokenizer, optional_json_object
+from halfbyte._text.tokenizer import listed_ids
 from halfbyte._venue import Venue
 
 _log = logging.getLogger("halfbyte")
+
+_GENERATION_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,8 @@ class ModelFiles:
     @classmethod
     def find(cls, config: Config) -> "ModelFiles":
         folder = resolve_model(config.model.path, weights=not config.model.random_weights)
-        return cls(folder, Tokenizer.load(folder))
+        tokenizer = Tokenizer.load(folder)
+        return cls(folder, tokenizer and tokenizer.limited_to(_core.max_positions(folder)))
 
     def open_engine(self, config: Config, *, training: bool, longest_prompt: int = 1024) -> _core.Engine:
         seed = config.native["rl"]["seed"] if config.model.random_weights else None
@@ -53,10 +58,26 @@ class ModelFiles:
         return self.tokenizer
 
     def copy_tokenizer(self, destination: Path) -> None:
-        for name in (*TOKENIZER_FILES, TOOL_TEMPLATE_FILE):
-            if (self.folder / name).is_file():
-                (destination / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.folder / name, destination / name)
+        """With its chat templates, and the code that the model's configs name."""
+        for pattern in (*TOKENIZER_FILES, *code_files(self.folder)):
+            for path in filter(Path.is_file, self.folder.glob(pattern)):
+                copy = destination / path.relative_to(self.folder)
+                with writing(copy):
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, copy)
+
+    def complete(self, saved: Path) -> None:
+        """Adds to a folder that the engine saved what other programs need to run the model as we did."""
+        self.copy_tokenizer(saved)
+        path, config = saved / "generation_config.json", optional_json_object(saved / "config.json")
+        # With this file there, transformers looks for no token in config.json.
+        tokens = {key: config[key] for key in _GENERATION_TOKENS if config.get(key) is not None}
+        generation = optional_json_object(path) if path.exists() else tokens
+        listed = generation.get("eos_token_id")
+        own = list(self.tokenizer.eos_token_ids) if self.tokenizer else []
+        ends = listed_ids(config.get("eos_token_id") if listed is None else listed, own)
+        if ends != listed_ids(listed):
+            write_atomically(path, json.dumps(generation | {"eos_token_id": ends}, indent=2) + "\n")
 
 
 def describe(engine: Venue) -> str:

@@ -46,6 +46,20 @@ def make_model(folder, **config):
     return folder
 
 
+def write_byte_fallback_tokenizer(folder):
+    """As Llama 2's: it spells what it has no piece for in bytes, and drops a text's first space."""
+    import tokenizers
+
+    pieces = ["\u2581", "a", "\u2581a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    model = tokenizers.models.BPE(vocabulary, [("\u2581", "a")], byte_fallback=True)
+    backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="never")
+    steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(left=1)])
+    backend.save(str(folder / "tokenizer.json"))
+
+
 def train(model, out, **flags):
     """A small run. Returns its metrics."""
     hb.train(model=model, out=out, **{"data": PROMPTS, "reward": low_tokens, **SMALL_RUN, **flags})

@@ -1,7 +1,11 @@
+import bz2
 import gzip
 import json
+import lzma
 import tomllib
+from datetime import datetime
 from decimal import Decimal
+from unittest.mock import ANY
 
 import pyarrow
 import pyarrow.parquet
@@ -39,6 +43,9 @@ SAVED = {
     "utf-16, little-endian, with no mark": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode("utf-16")),
+    "zstd": lambda text: pyarrow.compress(text.encode(), "zstd", asbytes=True),
 }
 FILES = {
     "lines.jsonl": JSONL,
@@ -47,6 +54,8 @@ FILES = {
     "list.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "splits.json": json.dumps({"test": ROWS[:1], "train": ROWS}),
+    "spelled.json": json.dumps({"Testing": ROWS[:1], "Training": {"data": ROWS}}),
+    "pretty.jsonl": json.dumps(ROWS[0]) + "\n" + json.dumps(ROWS[1], indent=1),
     "pandas.json": json.dumps({key: {i: row[key] for i, row in enumerate(ROWS)} for key in ROWS[0]}),
     "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
     "commas.csv": CSV.replace("@", ","),
@@ -78,6 +87,26 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, save):
         ({"Problem": "Q", "Solution": "Long", "Answer": 25}, "Q", 25),
         ({"instruction": "Sort", "input": "b a"}, "Sort\n\nb a", None),
         ("Q", "Q", None),
+        ({"context": "C", "question": "Q", "answers": {"text": ["A"]}}, "C\n\nQ", ["A"]),
+        ({"context": "C", "prompt": "Given C, Q"}, "Given C, Q", None),
+        ({"instruction": "Sum up", "context": "C"}, "Sum up\n\nC", None),
+        ({"system": "S", "prompt": "Q"}, [{"role": "system", "content": "S"}, *CHAT], None),
+        ({"system": "", "prompt": "Q"}, "Q", None),
+        (
+            {"instruction": "Q", "history": [["Q", "A"]]},
+            [*CHAT, {"role": "assistant", "content": "A"}, *CHAT],
+            None,
+        ),
+        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, CHAT, "A"),
+        ({"question": "x or y?", "choices": ["x", "y"], "answer": 1}, "x or y?\n\nA. x\nB. y", "B"),
+        ({"question": "Q", "choices": "['1', '2']", "answer": "1"}, "Q\n\nA. 1\nB. 2", "1"),
+        ({"question": "Q", "choices": ["1", "2"], "answer": 1}, "Q\n\nA. 1\nB. 2", "B"),
+        ({"question": "Q", "options": ["A)x", "B)y"], "answer": "A"}, "Q\n\nA. x\nB. y", "A"),
+        ({"question": "Q", "options": {"A": "x", "B": "y"}, "answer": "y"}, "Q\n\nA. x\nB. y", "y"),
+        ({"question": "Q", "choices": {"text": ["x"], "label": ["1"]}, "answerKey": "1"}, "Q\n\n1. x", "1"),
+        ({"question": "Q", "A": "x", "B": "y", "C": 0, "answer": "C"}, "Q\n\nA. x\nB. y\nC. 0", "C"),
+        ({"prompt": "Q (A) x (B) y", "choices": ["x", "y"], "answer": "A"}, "Q (A) x (B) y", "A"),
+        ({"prompt": None, "question": "Q", "label": "", "answer": 2}, "Q", 2),
     ],
 )
 def test_usual_shapes_need_no_settings(row, prompt, label):
@@ -89,7 +118,86 @@ def test_settings_choose_columns_and_extend_prompts():
     dataset = load_dataset(DataSettings(rows, prompt_column="q", label_column="meta.gold", prompt_suffix="!"))
     assert pairs(dataset) == [([{"role": "user", "content": "Q!"}], 1)]
     assert dataset.rows[0].columns == {"prompt": "no", "q": CHAT, "meta": {"gold": 1}}
-    assert dataset.notes == ['the data: 1 row; prompts from "q", labels from "meta.gold"']
+    assert dataset.notes == [
+        'the data: 1 row; prompts from "q", labels from "meta.gold"; not in the prompts: "prompt"'
+    ]
+
+
+def test_a_chosen_prompt_column_stands_alone_and_the_others_are_named():
+    rows = [{"context": "C", "question": "Q", "hint": "H"}]
+    assert (
+        load_dataset(DataSettings(rows))
+        .notes[0]
+        .endswith('prompts from "question" and "context", no labels; not in the prompts: "hint"')
+    )
+    alone = load_dataset(DataSettings(rows, prompt_column="question"))
+    assert pairs(alone) == [("Q", None)] and alone.notes[0].endswith('"context" and "hint"')
+
+
+def test_a_split_column_keeps_held_out_rows_out():
+    rows = [{"prompt": split, "split": split} for split in ("train", "Test", "dev", "other")]
+    training = load_dataset(DataSettings(rows))
+    assert [row.prompt for row in training.rows] == [
+        "train",
+        "other",
+    ] and "2 rows left out" in training.notes[1]
+    assert len(load_dataset(DataSettings(rows, split="all")).rows) == 4
+    assert len(load_dataset(DataSettings(rows[1:])).rows) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('prompt,answer\n"if x:\n    ",1\n" y ",2\n', [("if x:\n    ", "1"), (" y ", "2")]),
+        ("prompt,answer\n    return x,1\n y ,  2\n", [("    return x", "1"), ("y", "2")]),
+        ('prompt , answer\n   x , "1, 2"\n', [("x", "1, 2")]),
+        ('question,answer\n"See:\n| input | a | b |\n",5\n', [("See:\n| input | a | b |\n", "5")]),
+        ('question\n"See:\n| input | a |"\nnext\n', [("See:\n| input | a |", None), ("next", None)]),
+        ("question,answer\nFill | input | a | b |,5\n", [("Fill | input | a | b |", "5")]),
+        ('question,answer\n"Hello, you\nthere",5\n', [("Hello, you\nthere", "5")]),
+        ('question\tanswer\n"def f():\n\treturn"\t5\n', [("def f():\n\treturn", "5")]),
+    ],
+)
+def test_cells_keep_what_their_author_wrote(tmp_path, text, expected):
+    assert pairs(load(tmp_path, "a.csv", text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("context-column.jsonl", [("Bob is 5.\n\nHow old is Bob?", ["5"])]),
+        (
+            "system-column.jsonl",
+            [
+                (
+                    [{"role": "system", "content": "Answer in French"}, {"role": "user", "content": "hi"}],
+                    "salut",
+                )
+            ],
+        ),
+        ("sharegpt.jsonl", [([{"role": "user", "content": "hi"}], "yo")]),
+        ("indent.csv", [("def f(x):\n    ", "1"), ("    indented", "2")]),
+        ("table-in-a-cell.csv", [("first", "1"), (ANY, "5"), ("last", "2")]),
+        ("empty-label-column.jsonl", [("a", "2"), ("b", "3")]),
+        ("float32-label.parquet", [(ANY, 0.1)]),
+        ("far-timestamp.parquet", [(ANY, ANY)]),
+    ],
+)
+def test_files_that_are_easy_to_misread(shared, name, expected):
+    assert pairs(load_dataset(DataSettings(shared(f"faults/{name}")))) == expected
+
+
+def test_nested_columns_keep_their_values(tmp_path):
+    kind = pyarrow.struct({"ground_truth": pyarrow.list_(pyarrow.float32()), "at": pyarrow.timestamp("ms")})
+    values = [{"ground_truth": [0.1, None], "at": 2**60}, None, {"ground_truth": None, "at": 0}]
+    table = pyarrow.table({"prompt": ["a", "b", "c"], "reward_model": pyarrow.array(values, kind)})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    for source in (tmp_path / "a.parquet", table):
+        assert [row.columns["reward_model"] for row in load_dataset(DataSettings(source)).rows] == [
+            values[0],
+            None,
+            {"ground_truth": None, "at": datetime(1970, 1, 1)},
+        ]
 
 
 def test_labels_keep_every_digit(tmp_path):
@@ -129,6 +237,7 @@ def test_lists_globs_and_folders(tmp_path):
     assert prompts(tmp_path) == prompts(f"{tmp_path}/train*.jsonl") == ["train-0.jsonl", "train-1.jsonl"]
     assert prompts(tmp_path, split="test") == ["test.jsonl"]
     assert prompts([f"{tmp_path}/train-1.jsonl", f"{tmp_path}/te*.jsonl"]) == ["train-1.jsonl", "test.jsonl"]
+    assert 'test.jsonl", which seems held out' in load_dataset(DataSettings(f"{tmp_path}/*.jsonl")).notes[1]
     assert prompts(["12/4", "Parse a.json"]) == ["12/4", "Parse a.json"]
     assert prompts(pyarrow.table({"prompt": ["a"]})) == prompts({"train": ["a"], "test": ["b"]}) == ["a"]
     with pytest.raises(InputError, match=r"typo\.jsonl: no such file"):
@@ -163,6 +272,10 @@ def test_lists_globs_and_folders(tmp_path):
         ("a.csv", "prompt\nCafé\n".encode("cp1252"), "line 2: byte 0xE9 is not UTF-8"),
         ("a.csv", "prompt,label\n", "has no rows"),
         ("a.parquet", "PAR1", "not a readable Parquet file"),
+        ("a.tsv", 'prompt\tlabel\n"Open\t5\nnext\t6\n12"\t7\n', "line 2: a double quote joins 3 lines"),
+        ("a.csv", "prompt\n" + "x" * (2**24 + 1), "line 2: a cell is too long"),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode())[:-20], "is a damaged archive"),
+        ("a.json", json.dumps({"test": ROWS, "dev": ROWS}), "set data.split"),
         ("a.xlsx", "PK", "save it as"),
     ],
     ids=lambda value: str(value)[:24],

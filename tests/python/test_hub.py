@@ -1,4 +1,5 @@
 import fnmatch
+import hashlib
 import json
 
 import huggingface_hub.constants
@@ -50,6 +51,20 @@ def test_a_lone_quantized_file_is_fetched_to_learn_its_recipe(repository, config
     assert (resolve_model("owner/model", weights=False) / "model.safetensors").exists() == bool(config)
 
 
+def test_one_whole_file_outranks_a_stale_index_as_in_a_folder(repository):
+    repository.update({"config.json": "{}", "model.safetensors": "whole"})
+    repository["model.safetensors.index.json"] = json.dumps({"weight_map": dict(enumerate(SHARDS))})
+    assert (resolve_model("owner/model") / "model.safetensors").read_text() == "whole"
+
+
+def test_every_template_and_the_named_code_are_downloaded(repository):
+    repository["config.json"] = json.dumps({"auto_map": {"AutoModel": "lab.Model", "AutoConfig": "a/b--c.D"}})
+    needed = {"model.safetensors": "", "lab.py": "from .parts import x", "parts.py": "from . import lab"}
+    repository.update({**needed, "additional_chat_templates/grounded.jinja": "", "train.py": ""})
+    folder = resolve_model("owner/model")
+    assert {path.name for path in folder.rglob("*.*")} == {"config.json", "grounded.jinja", *needed}
+
+
 def test_a_model_without_safetensors_is_refused(repository):
     repository.update({"config.json": "{}", "pytorch_model.bin": ""})
     with pytest.raises(InputError, match="only weights saved as safetensors"):
@@ -90,3 +105,52 @@ def test_a_hub_dataset_gives_one_split_of_one_subset(repository, tmp_path):
     rows = load_dataset(DataSettings("owner/sums", subset="main")).rows
     assert [row.prompt for row in rows] == ["main/train-0.jsonl", "main/train-1.jsonl"]
     assert len(list(tmp_path.rglob("*.jsonl"))) == 2
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    """Puts revisions into the client's real cache, and has every request fail as if the hub were down."""
+
+    def unreachable(*_, **__):
+        raise huggingface_hub.errors.OfflineModeIsEnabled("no route")
+
+    def add(repository, revision, files):
+        commit = hashlib.sha1(revision.encode()).hexdigest()
+        for name, text in {
+            f"refs/{revision}": commit,
+            **{f"snapshots/{commit}/{k}": v for k, v in files.items()},
+        }.items():
+            (tmp_path / repository / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / repository / name).write_text(text)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", unreachable)
+    for request in ("repo_info", "list_repo_tree"):
+        monkeypatch.setattr(huggingface_hub.HfApi, request, unreachable)
+    return add
+
+
+def test_the_cache_serves_any_revision_of_a_dataset_while_the_hub_is_down(cache, caplog):
+    for revision in ("main", "v1"):
+        cache("datasets--owner--sums", revision, {"train.jsonl": json.dumps({"prompt": revision})})
+
+    def prompt(source, **options):
+        return load_dataset(DataSettings(source, **options)).rows[0].prompt
+
+    assert prompt("owner/sums") == "main" and "in the cache" in caplog.text
+    assert prompt("owner/sums@v1") == prompt(["owner/sums@v1"]) == prompt("owner/sums", revision="v1") == "v1"
+    with pytest.raises(InputError, match=r"data\.revision another"):
+        prompt("owner/sums@v1", revision="main")
+    with pytest.raises(InputError, match="no route"):
+        prompt("owner/sums@v2")
+
+
+def test_a_models_revision_can_be_pinned(cache):
+    for revision in ("main", "v1"):
+        cache("models--owner--model", revision, {"config.json": "{}", "model.safetensors": revision})
+    folders = (
+        resolve_model("owner/model"),
+        resolve_model("owner/model@v1"),
+        resolve_model("owner/model", revision="v1"),
+    )
+    assert [(folder / "model.safetensors").read_text() for folder in folders] == ["main", "v1", "v1"]

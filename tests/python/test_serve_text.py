@@ -7,7 +7,10 @@ import pytest
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
 
+from support import write_byte_fallback_tokenizer
+
 from halfbyte._serve.choices import Choice
+from halfbyte._text import Tokenizer
 
 
 def decode(tokens):
@@ -15,7 +18,7 @@ def decode(tokens):
     return bytes(tokens).decode(errors="replace").removeprefix(" ")
 
 
-def deltas(text, stops, size, before=b""):
+def deltas(text, stops, size, before=b"", decode=decode):
     choice, tokens, taken = Choice(decode, stops, list(before)), list(text), []
     for first in range(0, len(tokens), size):
         part = tokens[first : first + size]
@@ -48,3 +51,12 @@ def test_stop_strings_and_split_characters(text, stops, expected, tokens, finish
 @pytest.mark.parametrize("size", [1, 100])
 def test_a_continuation_keeps_its_leading_space(size):
     assert "".join(delta.text for delta in deltas(b" world", [], size, before=b"Hello")) == " world"
+
+
+@pytest.mark.parametrize("size", [1, 2, 100])
+@pytest.mark.parametrize("prompt", ["a 🙂\n", "a 🙂", "a"])
+def test_under_byte_fallback_only_the_cut_character_is_lost(tmp_path, prompt, size):
+    write_byte_fallback_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    taken = deltas(tokenizer.encode(" añ€🚀")[:-1], [], size, tokenizer.encode(prompt), tokenizer.decode)
+    assert "".join(delta.text for delta in taken) == " añ€\ufffd"

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 import tokenizers
+from support import write_byte_fallback_tokenizer
 
 from halfbyte._data import DataSettings, load_dataset, tokenize
 from halfbyte._demo.model import write_description
 from halfbyte._errors import InputError
 from halfbyte._hub import resolve_model
-from halfbyte._text import TOKENIZER_FILES, Tokenizer
+from halfbyte._text import PromptTooLong, Tokenizer
 
 SPECIAL = ["<s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"]
 BOS, START, END, END_OF_TEXT = range(4)
@@ -41,7 +42,11 @@ def tiny(folder, template=CHATML, **config):
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     backend.enable_truncation(4)
     backend.save(str(folder / "tokenizer.json"))
-    config |= {"bos_token": {"content": "<s>"}, "eos_token": "<|im_end|>", "chat_template": template}
+    config |= {
+        "bos_token": {"__type": "AddedToken", "content": "<s>"},
+        "eos_token": "<|im_end|>",
+        "chat_template": template,
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, END_OF_TEXT]}))
     return Tokenizer.load(folder)
@@ -114,19 +119,122 @@ def test_an_end_token_may_be_written_as_a_float(tmp_path):
 
 @pytest.mark.parametrize("is_byte_level", [True, False])
 def test_the_tokens_bytes_add_up_to_the_text(tmp_path, is_byte_level):
-    if is_byte_level:
-        write_description(tmp_path)
-    else:  # As Llama 2's.
-        pieces = ["\u2581", "a", "\u2581a", *(f"<0x{byte:02X}>" for byte in range(256))]
-        vocabulary = {piece: index for index, piece in enumerate(pieces)}
-        model = tokenizers.models.BPE(vocabulary, [("\u2581", "a")], byte_fallback=True)
-        backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="never")
-        steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
-        backend.decoder = decoders.Sequence([*steps, decoders.Strip(left=1)])
-        backend.save(str(tmp_path / "tokenizer.json"))
+    (write_description if is_byte_level else write_byte_fallback_tokenizer)(tmp_path)
     tokenizer, text = Tokenizer(tmp_path), "a a  \xad\xa0é 日本\n🙂"
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))) == text.encode()
+
+
+def test_a_cut_character_takes_no_other_with_it(tmp_path):
+    write_byte_fallback_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    ids = tokenizer.encode("añ€🚀")
+    assert tokenizer.decode(ids[:-1]) == "añ€\ufffd"
+    assert tokenizer.decode(ids[2:]) == "\ufffd€🚀"
+
+
+def test_a_prompt_far_beyond_the_limit_is_never_tokenized_whole(tmp_path, monkeypatch):
+    tokenizer = tiny(tmp_path, template=None)
+    fitting = "ab" * 40_000
+    assert len(tokenizer.limited_to(40_001).encode_prompt(fitting)) == 40_001
+
+    lengths, encode = [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text)
+    )
+    with pytest.raises(PromptTooLong, match="3,900,000 characters, far beyond the context of 4,096"):
+        tokenizer.limited_to(4096).encode_prompt("x" * 3_900_000)
+    assert 0 < sum(lengths) < 100_000
+
+    settings = DataSettings(["xy", "x" * 3_900_000])
+    with pytest.raises(InputError, match=r"row 2: .* set data\.max_prompt_tokens"):
+        tokenize(load_dataset(settings), tokenizer.limited_to(4096), settings)
+    kept = tokenize(load_dataset(settings), tokenizer, DataSettings(max_prompt_tokens=10))
+    assert [row.origin for row in kept.rows] == ["row 1"] and "1 prompt over 10" in kept.notes[0]
+
+
+def test_text_parts_give_the_prompt_of_one_string(tmp_path):
+    tokenizer, parts = tiny(tmp_path), [{"type": "text", "text": "Go on."}, {"type": "text", "text": ""}]
+    assert tokenizer.encode_prompt([{"role": "user", "content": parts}]) == tokenizer.encode_prompt("Go on.")
+    with pytest.raises(InputError, match="must be text"):
+        tokenizer.encode_prompt([{"role": "user", "content": [*parts, {"type": "image", "text": ""}]}])
+
+
+@pytest.mark.parametrize(
+    ("chat", "arguments"), [([{**USER, "role": "\ud83d"}], {}), ([USER], {"opening": "\ud83d"})]
+)
+def test_half_a_surrogate_pair_is_refused_wherever_it_stands(tmp_path, chat, arguments):
+    with pytest.raises(InputError, match="surrogate"):
+        tiny(tmp_path).encode_prompt(chat, template_args=arguments)
+
+
+def test_openais_spellings_reach_a_template_as_it_expects_them(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role }} {{ m.content }}{{ m.get('tool_calls', 0) | tojson }}{% endfor %}"
+    )
+    tokenizer = tiny(tmp_path, template)
+    quoted = {**CALL, "function": {"name": "add", "arguments": '{"b":22,"a":1}'}}
+    chats = [
+        [{"role": role, "content": "Rules"}, {"role": "assistant", "tool_calls": [call]}, USER]
+        for role, call in [("developer", quoted), ("system", CALL)]
+    ]
+    assert shown(tokenizer, chats[0], system="Default") == shown(tokenizer, chats[1])
+
+
+USERS_ONLY = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}\nReply:"
+CALLING = {"role": "assistant", "tool_calls": [CALL]}
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "arguments", "warning"),
+    [
+        (CHATML, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", {}, "formatted already"),
+        (CHATML, "[INST] Hi [/INST]", {}, "formatted already"),
+        (USERS_ONLY, "Hi\nReply: ", {}, "formatted already"),
+        (CHATML, "Hi", {"tools": [TOOL]}, "leaves the tools out"),
+        (CHATML, "Hi", {"documents": [{"text": "A"}]}, "leaves the documents out"),
+        (CHATML, [USER, CALLING, USER], {}, "leaves tool calls out"),
+        (USERS_ONLY, [{"role": "system", "content": "1"}, USER], {}, 'text of a "system" message'),
+        (USERS_ONLY, [USER, {"role": "tool", "content": "22"}], {}, 'text of a "tool" message'),
+        (None, "Hi", {"tools": [TOOL]}, "tools are left out"),
+        (None, [USER, CALLING, USER], {}, "tool calls are left out"),
+    ],
+)
+def test_nothing_drops_out_of_a_prompt_unsaid(tmp_path, caplog, template, prompt, arguments, warning):
+    tiny(tmp_path, template).encode_prompts([prompt] * 2, template_args=arguments)
+    assert len(caplog.messages) == 1 and warning in caplog.messages[0]
+
+
+def test_a_reply_that_the_template_drops_from_an_episode_is_said(tmp_path, caplog):
+    template = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
+    tiny(tmp_path, template).encode_turn([{"role": "tool", "content": "23"}], last_token=END)
+    assert 'text of a "tool" message' in caplog.text
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config": {"additional_special_tokens": ["<|critic|>", "<|b|>"]}},
+        {"tokenizer_config": {"extra_special_tokens": ["<|b|>"], "pad_token": "<|critic|>"}},
+        {"tokenizer_config": {"extra_special_tokens": {"critic_token": "<|critic|>"}, "b_token": "<|b|>"}},
+        {"tokenizer_config": {"pad_token": "<|b|>", "unk_token": "<|critic|>", "sep_token": "y"}},
+        {"tokenizer_config": {"split_special_tokens": True}},
+        {"special_tokens_map": {"additional_special_tokens": ["<|critic|>"]}},
+        {"special_tokens_map": {"pad_token": {"content": "<|critic|>", "lstrip": True}}},
+        {"special_tokens_map": {"pad_token": "<|b|>"}, "tokenizer_config": {"pad_token": "<|critic|>"}},
+        {"special_tokens_map": {"pad_token": "<|b|>"}, "tokenizer_config": {"added_tokens_decoder": {}}},
+        {"added_tokens": {"<|critic|>": 102, "<|b|>": 101}, "tokenizer_config": {"pad_token": "<|b|>"}},
+        {"tokenizer_config": {"added_tokens_decoder": {"2": {"content": "<|im_end|>", "rstrip": True}}}},
+    ],
+)
+def test_the_files_beside_a_tokenizer_give_the_ids_of_transformers(tmp_path, files):
+    tiny(tmp_path)
+    for name, content in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    ours, text = Tokenizer(tmp_path), "xy <|critic|> ab<|b|><|im_end|>  z"
+    theirs = pytest.importorskip("transformers").PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    ids = theirs.encode(text, add_special_tokens=False)
+    assert (ours.encode(text), ours.size) == (ids, len(theirs))
+    assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
 
 
 def test_tokens_listed_only_in_the_config_are_added(tmp_path):
@@ -198,7 +306,7 @@ def test_rows_may_bring_their_own_template_arguments(tmp_path):
 
 def test_only_token_ids_need_no_tokenizer():
     settings = DataSettings([{"prompt": [3, 1], "label": "4"}])
-    assert tokenize(load_dataset(settings), None, settings).token_ids == [[3, 1]]
+    assert list(tokenize(load_dataset(settings), None, settings).token_ids) == [[3, 1]]
     with pytest.raises(InputError, match=r"row 2: .* no tokenizer"):
         tokenize(load_dataset(DataSettings([[3], "text"])), None, settings)
 
@@ -225,12 +333,11 @@ def test_real_prompts_get_the_ids_of_transformers(smollm, oracle, shared):
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_thinking_2507", "llama3_1", "llama3_2"])
-def test_published_templates_get_the_ids_of_transformers(tmp_path, smollm, oracle, name):
+def test_published_templates_get_the_ids_of_transformers(tmp_path, smollm, oracle, name, caplog):
     trl = importlib.util.find_spec("trl") or pytest.skip("trl, which ships the templates, is not installed")
     template = (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
-    for file in TOKENIZER_FILES:
-        if (smollm / file).exists():
-            shutil.copy(smollm / file, tmp_path)
+    for file in smollm.glob("tokenizer*.json"):
+        shutil.copy(file, tmp_path)
     (tmp_path / "chat_template.jinja").write_text(template)
     tokenizer = Tokenizer.load(tmp_path)
 
@@ -245,3 +352,4 @@ def test_published_templates_get_the_ids_of_transformers(tmp_path, smollm, oracl
     turn = tokenizer.encode_turn([result], last_token=tokenizer.eos_token_ids[0], template_args=arguments)
     assert "23" in tokenizer.decode(turn)
     assert tokenizer.decode(expected).endswith(tokenizer.decode(turn))
+    assert not caplog.messages

@@ -1,13 +1,26 @@
 """Decides which columns hold the prompt and the label."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from halfbyte._errors import InputError
 
 # In order of preference.
-PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "query", "instruction", "input", "input_ids")
+PROMPT_COLUMNS = (
+    "prompt",
+    "messages",
+    "question",
+    "problem",
+    "query",
+    "instruction",
+    "input",
+    "input_ids",
+    "conversations",
+    "conversation",
+)
 LABEL_COLUMNS = (
     "reward_model.ground_truth",
     "ground_truth",
@@ -18,29 +31,40 @@ LABEL_COLUMNS = (
     "target",
     "solution",
 )
+QUIZ_COLUMNS = ("answers.text", "answers", "answerkey", "answer_key", "correct_answer")
+"""Labels as SQuAD, ARC and their kin name them. A reward's parameter is not known by these names."""
 
 Column = tuple[str, ...]
 """The keys that lead to a value in a row."""
 
 
+@lru_cache(maxsize=1024)
 def fold(name: object) -> str:
     """A column's name without the differences of case and spacing that people introduce."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def find_column(
     rows: Sequence[Mapping[str, Any]], chosen: str, usual: Iterable[str], setting: str, origin: str
 ) -> Column | None:
-    """The column called `chosen` if that is set, and otherwise the first of the `usual` ones."""
+    """The column called `chosen` if that is set, or else the first `usual` one that is not all blank."""
     # One row of each shape is enough to look at.
     shapes = {(*row, *map(type, row.values())): row for row in rows}.values()
+    blank = None
     for name in [chosen] if chosen else usual:
-        for row in shapes:
-            if column := _locate(row, name, origin):
+        if column := next(filter(None, (_locate(row, name, origin) for row in shapes)), None):
+            if not all(is_blank(value_at(row, column)) for row in rows):
                 return column
-    if chosen:
+            blank = blank or column
+    if chosen and not blank:
         raise missing_column(origin, chosen, rows[0], setting)
-    return None
+    return blank
 
 
 def missing_column(origin: str, name: str, row: Mapping[str, Any], setting: str) -> InputError:

@@ -1,24 +1,24 @@
 """Turns records into rows with a prompt and a label."""
 
-import ast
-import json
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from halfbyte._data import columns
-from halfbyte._data.notes import counted, doubtful_labels, repeats
-from halfbyte._data.readers import Record
+from halfbyte._data.notes import counted, doubtful_labels, listed, repeats
 from halfbyte._data.row import Row
 from halfbyte._data.settings import DataSettings
+from halfbyte._data.shapes import Assembler, as_prompt, without_padding
 from halfbyte._data.sources import tables
+from halfbyte._data.splits import ALL, split_called
+from halfbyte._data.table import Record, Table
 from halfbyte._errors import InputError
 from halfbyte._text.answers import boxed_answer, hash_answer
-from halfbyte._text.prompts import checked_prompt, is_token_ids
+from halfbyte._text.prompts import is_token_ids
 
-_QUOTED_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+# Those that hold a whole conversation, with its answer.
+_CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+_TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -31,79 +31,114 @@ class Dataset:
 def load_dataset(settings: DataSettings) -> Dataset:
     """Reads every source in order. Repeated rows are reported, and kept."""
     rows: list[Row] = []
+    remarks: list[str] = []
     taken: dict[str, list[tuple[str, int]]] = {}
-    for name, records in tables(settings):
-        if not records:
-            raise InputError(f"{name} has no rows; give data with at least one prompt")
-        table, description = _rows_of(records, settings)
-        rows += table
-        taken.setdefault(description, []).append((name, len(table)))
+    for table in tables(settings, remarks):
+        if not table.records:
+            raise InputError(f"{table.name} has no rows; give data with at least one prompt")
+        read, description = _rows_of(_own_split(table, settings.split, remarks), settings)
+        rows += read
+        taken.setdefault(description, []).append((table.name, len(read)))
     notes = []
     for description, sources in taken.items():
         others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
         notes.append(f"{sources[0][0]}{others}: {counted(sum(n for _, n in sources), 'row')}; {description}")
-    return Dataset(rows, notes + repeats(rows) + doubtful_labels(rows))
+    return Dataset(rows, notes + remarks + repeats(rows) + doubtful_labels(rows))
 
 
-def _rows_of(records: Sequence[Record], settings: DataSettings) -> tuple[list[Row], str]:
+def _own_split(table: Table, wanted: str, remarks: list[str]) -> Table:
+    """Leaves out the rows that a column "split" assigns to another split, if it assigns any to this one."""
+    first = table.records[0][1]
+    key = (
+        next((key for key in first if columns.fold(key) == "split"), None)
+        if isinstance(first, Mapping)
+        else None
+    )
+    if key is None or wanted == ALL:
+        return table
+    marks = [str(row.get(key)).strip() if isinstance(row, Mapping) else "" for _, row in table.records]
+    splits = {mark: split_called(mark) for mark in set(marks)}
+    own = split_called(wanted)
+    others = {mark for mark, split in splits.items() if split and split != own}
+    if not others or own is None or own not in splits.values():
+        return table
+    kept = [record for record, mark in zip(table.records, marks, strict=True) if mark not in others]
+    remarks.append(
+        f'{table.name}: {counted(len(marks) - len(kept), "row")} left out, whose "{key}" is '
+        f'{listed(sorted(others))}; the split "{ALL}" keeps them'
+    )
+    return replace(table, records=kept)
+
+
+def _rows_of(table: Table, settings: DataSettings) -> tuple[list[Row], str]:
     """The rows of one table, and which columns they were taken from."""
     bare_column = settings.prompt_column or "prompt"
-    values = [value if isinstance(value, Mapping) else {bare_column: value} for _, value in records]
-    first = records[0][0]
+    records = [
+        (at, value if isinstance(value, Mapping) else {bare_column: value}) for at, value in table.records
+    ]
+    values, first = [value for _, value in records], records[0][0]
     prompt_column = columns.find_column(
         values, settings.prompt_column, columns.PROMPT_COLUMNS, "data.prompt_column", first
     ) or ("prompt",)
     label_column = columns.find_column(
-        values, settings.label_column, columns.LABEL_COLUMNS, "data.label_column", first
+        values,
+        settings.label_column,
+        (*columns.LABEL_COLUMNS, *columns.QUIZ_COLUMNS),
+        "data.label_column",
+        first,
     )
-
-    rows = []
-    for (origin, _), value in zip(records, values, strict=True):
-        prompt = columns.value_at(value, prompt_column)
-        if prompt is None and prompt_column[0] not in value:
-            raise columns.missing_column(origin, ".".join(prompt_column), value, "data.prompt_column")
-        label = columns.value_at(value, label_column) if label_column else None
-        try:
-            rows.append(Row(checked_prompt(_unquoted(prompt)), _label(label), value, origin))
-        except InputError as error:
-            raise InputError(f'{origin}, column "{".".join(prompt_column)}": {error}') from None
+    rows = [_row(record, prompt_column, label_column, table.is_columnar) for record in records]
 
     labels = f'labels from "{".".join(label_column)}"' if label_column else "no labels"
     if label_column and columns.fold(label_column[-1]) in ("answer", "solution"):
         rows, labels = _without_working(rows, labels)
-    if columns.fold(prompt_column[-1]) == "messages" and any(map(_has_reply, rows)):
+    if columns.fold(prompt_column[-1]) in _CONVERSATION_COLUMNS and any(map(_has_reply, rows)):
         rows = [_without_reply(row) for row in rows]
         labels = (
             f"{labels if label_column else 'labels from their final replies'}; those replies are not shown"
         )
-    prompts = f'prompts from "{".".join(prompt_column)}"'
-    if not settings.prompt_column and columns.fold(prompt_column[-1]) == "instruction":
-        # In Alpaca's shape, "input" holds what the instruction is about.
-        inputs = [columns.value_at(row.columns, ("input",)) for row in rows]
-        rows = [_with_suffix(r, f"\n\n{text}") if text else r for r, text in zip(rows, inputs, strict=True)]
-        prompts += ' and "input"' if any(inputs) else ""
+
+    taken = {prompt_column[0], *(label_column or ())[:1], *_TEMPLATE_COLUMNS}
+    others = [key for key in dict.fromkeys(key for value in values for key in value) if key not in taken]
+    assembler = Assembler(prompt_column[-1], [] if settings.prompt_column else others)
+    for index, row in enumerate(rows):
+        try:
+            rows[index] = assembler.whole(row)
+        except InputError as error:
+            raise InputError(f"{row.origin}: {error}") from None
+    if label_column and (lettered := assembler.with_letters(rows)):
+        rows, labels = lettered, f"{labels} (as the choices' letters, 0 being the first)"
     if settings.prompt_suffix:
         rows = [_with_suffix(row, settings.prompt_suffix) for row in rows]
-    return rows, f"{prompts}, {labels}"
+    description = f"prompts from {listed(['.'.join(prompt_column), *assembler.used])}, {labels}"
+    unused = [key for key in others if key not in assembler.used]
+    return rows, description + (f"; not in the prompts: {listed(unused)}" if unused else "")
 
 
-def _unquoted(prompt: Any) -> Any:
-    """A chat that was saved as a string, in JSON or, as pandas writes CSV, in Python's notation."""
-    if not isinstance(prompt, str) or not _QUOTED_CHAT.match(prompt):
-        return prompt
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(prompt)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise InputError("the prompt starts like a list of messages but does not parse; write it as JSON")
+def _row(
+    record: Record, prompt_column: columns.Column, label_column: columns.Column | None, is_padded: bool
+) -> Row:
+    origin, value = record
+    prompt = columns.value_at(value, prompt_column)
+    if prompt is None and prompt_column[0] not in value:
+        raise columns.missing_column(origin, ".".join(prompt_column), value, "data.prompt_column")
+    label = columns.value_at(value, label_column) if label_column else None
+    if is_padded:
+        prompt = without_padding(prompt)
+        if arguments := {key: without_padding(value[key]) for key in _TEMPLATE_COLUMNS if key in value}:
+            value = {**value, **arguments}
+    try:
+        return Row(as_prompt(prompt), _label(label), value, origin)
+    except InputError as error:
+        raise InputError(f'{origin}, column "{".".join(prompt_column)}": {error}') from None
 
 
 def _label(value: Any) -> Any:
     if hasattr(value, "tolist"):
-        value = value.tolist()
-    is_blank = isinstance(value, str) and not value.strip()
-    return None if is_blank or (isinstance(value, float) and math.isnan(value)) else value
+        # Widened directly, NumPy's float32 0.1 would read 0.10000000149.
+        is_float = getattr(getattr(value, "dtype", None), "kind", "") == "f"
+        value = (value.astype(str).astype(float) if is_float else value).tolist()
+    return None if columns.is_blank(value) else value
 
 
 def _without_working(rows: list[Row], description: str) -> tuple[list[Row], str]:

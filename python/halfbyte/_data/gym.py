@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
-from halfbyte._data.readers import Record, numbered
+from halfbyte._data.table import Record, numbered
 from halfbyte._errors import InputError
 
 PREFIX = "reasoning-gym:"

@@ -1,5 +1,6 @@
 """What a user should know about a dataset before training on it."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -17,12 +18,29 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(names: Sequence[object], most: int = 12) -> str:
+    """As in '"a", "b" and "c"'."""
+    shown = [f'"{str(name)[:80]}"' for name in names[:most]]
+    *first, last = shown if len(names) <= most else [*shown, f"{len(names) - most:,} more"]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def shared_prompts(training: Sequence[Row], held_out: Sequence[Row]) -> list[str]:
+    trained_on = {_digest(row) for row in training}
+    if not (shared := [row for row in held_out if _digest(row) in trained_on]):
+        return []
+    return [
+        f"{len(shared):,} of the {counted(len(held_out), 'held-out prompt')} are in the training data too, "
+        f"and are trained on (first: {shared[0].origin})"
+    ]
+
+
 def repeats(rows: Sequence[Row]) -> list[str]:
-    first_with: dict[str, Row] = {}
+    first_with: dict[bytes, Row] = {}
     repeated = []
-    conflicts: dict[str, str] = {}
+    conflicts: dict[bytes, str] = {}
     for row in rows:
-        key = repr(row.prompt)
+        key = _digest(row)
         first = first_with.setdefault(key, row)
         if first is not row:
             repeated.append((first, row))
@@ -57,6 +75,11 @@ def doubtful_labels(rows: Sequence[Row]) -> list[str]:
             f"(first: {_with_label(local[0])}); if one is meant, write it like -1234.5"
         )
     return notes
+
+
+def _digest(row: Row) -> bytes:
+    """Stands for a prompt, of which a second copy would double the dataset's memory."""
+    return hashlib.blake2b(repr(row.prompt).encode(), digest_size=16).digest()
 
 
 def _looks_rounded(label: Any) -> bool:

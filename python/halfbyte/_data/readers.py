@@ -2,82 +2,73 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from halfbyte._data.delimited import read_delimited
+from halfbyte._data.formats import format_of
 from halfbyte._data.settings import DataSettings
+from halfbyte._data.splits import split_called
+from halfbyte._data.table import Record, Table, numbered
 from halfbyte._errors import InputError
-from halfbyte._text import read_text
+from halfbyte._text import open_text
 
-Record = tuple[str, Any]
-"""Where a row comes from, for messages, and its value."""
-
-FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 MAX_JSON_DEPTH = 64
 
 # Joining files leaves byte-order marks between rows, and DOS tools end a file with Ctrl-Z.
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
 
 
-def format_of(name: str) -> str | None:
-    """The entry of FORMATS that a file's name ends with."""
-    return next((ending for ending in FORMATS if name.lower().removesuffix(".gz").endswith(ending)), None)
-
-
-def read_records(path: Path, name: str, settings: DataSettings) -> list[Record]:
+def read_table(path: Path, name: str, settings: DataSettings) -> Table:
     """The rows of the file at `path`, which messages call `name`."""
     ending = format_of(name)
-    if ending == ".parquet":
-        return _read_parquet(path, name)
-    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".arrow", ".zip", ".zst"):
+    if ending in (".parquet", ".arrow"):
+        from halfbyte._data.arrow import read_columnar
+
+        return Table(name, numbered(read_columnar(path, name, ending), name), is_columnar=True)
+    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".zip", ".tar", ".tgz"):
         raise InputError(f"{name}: cannot read {path.suffix} files; save it as Parquet, JSON Lines or CSV")
-    text = read_text(path)
-    if text.startswith("version https://git-lfs"):
-        raise InputError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`")
-    if ending in (".csv", ".tsv") or (ending is None and not text.lstrip().startswith(("{", "["))):
-        return read_delimited(text, name, settings)
-    values = list(_json_values(text, name))
+    with open_text(path) as text:
+        head = [text.readline()]
+        while head[-1] and _BETWEEN_VALUES.fullmatch(head[-1]):
+            head.append(text.readline())
+        start = head[-1][:4096].lstrip("\ufeff \t")
+        if start.startswith("version https://git-lfs"):
+            raise InputError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`")
+        if ending in (".csv", ".tsv") or (ending is None and not start.startswith(("{", "["))):
+            return Table(name, read_delimited([*head, *text], name, settings))
+        values = list(_json_lines(head, text, name))
     rows = _rows_of_document(values[0][1], name, settings, ending) if len(values) == 1 else None
-    return values if rows is None else numbered(rows, name)
+    return Table(name, values if rows is None else numbered(rows, name))
 
 
-def numbered(rows: list[Any], name: str) -> list[Record]:
-    return [(f"{name} row {number}", row) for number, row in enumerate(rows, 1)]
+def _json_lines(head: list[str], rest: TextIO, name: str) -> Iterator[Record]:
+    """Holds one line at a time, until a value goes on past the end of its line."""
+    for number, line in enumerate(chain(head, rest), 1):
+        try:
+            yield from list(_json_values(line, name, number))
+        except InputError:
+            yield from _json_values(line + rest.read(), name, number)
 
 
-def _read_parquet(path: Path, name: str) -> list[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        table = pyarrow.parquet.ParquetFile(path).read()
-        for index, column in enumerate(table.schema):
-            if column.type == pyarrow.float32():  # Widened directly, 0.1 would read 0.10000000149.
-                shortest = table.column(index).cast(pyarrow.string()).cast(pyarrow.float64())
-                table = table.set_column(index, column.name, shortest)
-        return numbered(table.to_pylist(), name)
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{name} is not a readable Parquet file ({error}); copy or write it again") from None
-
-
-def _json_values(text: str, name: str) -> Iterator[Record]:
+def _json_values(text: str, name: str, first_line: int) -> Iterator[Record]:
     """Each top-level value, so JSON Lines, one document and pretty-printed rows all read alike."""
-    decoder = json.JSONDecoder(parse_float=_exact_number, object_pairs_hook=_unique_keys, strict=False)
-    start, end, line = 0, 0, 1
+    start, end, line = 0, 0, first_line
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
         start = gap.end()
         origin = f"{name} line {line}"
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = _DECODER.raw_decode(text, start)
             too_deep = _deeper_than(value, MAX_JSON_DEPTH)
         except RecursionError:
             too_deep = True
         except json.JSONDecodeError as error:
-            raise InputError(f"{origin}: not valid JSON; {_mend(error)}") from None
+            raise InputError(f"{origin}: not valid JSON; {_mend(error, first_line)}") from None
         except (ValueError, ArithmeticError) as error:
             raise InputError(f"{origin}: {error}") from None
         if too_deep:
@@ -85,9 +76,9 @@ def _json_values(text: str, name: str) -> Iterator[Record]:
         yield origin, value
 
 
-def _mend(error: json.JSONDecodeError) -> str:
+def _mend(error: json.JSONDecodeError, first_line: int) -> str:
     before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 30]
-    place = f"line {error.lineno}, column {error.colno}"
+    place = f"line {first_line + error.lineno - 1}, column {error.colno}"
     if not rest:
         return "the file ends in the middle of it, so copy or write it again"
     if (before.endswith(",") and rest[0] in "]}") or "trailing comma" in error.msg:
@@ -102,12 +93,15 @@ def _exact_number(text: str) -> float | Decimal:
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
+    result = {sys.intern(key): value for key, value in pairs}  # All rows share one copy of each key.
     if len(result) < len(pairs):
         for key, value in pairs:
             if value is not result[key] and value != result[key]:
                 raise ValueError(f'the key "{key}" appears twice with different values; keep one')
     return result
+
+
+_DECODER = json.JSONDecoder(parse_float=_exact_number, object_pairs_hook=_unique_keys, strict=False)
 
 
 def _deeper_than(value: Any, levels: int) -> bool:
@@ -126,12 +120,18 @@ def _rows_of_document(
     if not isinstance(document, dict) or not document or ending in (".jsonl", ".ndjson"):
         return None
 
-    # {"data": [rows]}, or {"train": [rows], "test": [rows]}
+    # {"train": ..., "test": ...}
+    splits = [key for key, value in document.items() if split_called(key) and isinstance(value, list | dict)]
+    own = [key for key in splits if split_called(key) == split_called(settings.split)]
+    if len(splits) > 1 and len(own) == 1:
+        return _rows_of_document(document[own[0]], name, settings, ending)
+
+    # {"data": [rows]}
     lists = {k: v for k, v in document.items() if isinstance(v, list) and v and isinstance(v[0], dict)}
     lists = {key: rows for key, rows in lists.items() if not _is_chat(rows)}
     if settings.split in lists:
         return lists[settings.split]
-    if len(lists) == 1:
+    if len(lists) == 1 and len(splits) < 2:
         return lists.popitem()[1]
     if lists:
         raise InputError(f"{name} holds several lists of rows; set data.split to one of {list(lists)}")

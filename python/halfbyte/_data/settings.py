@@ -19,7 +19,10 @@ class DataSettings:
     """Which files of a folder or a hub dataset to read."""
 
     subset: str = ""
-    """The subfolder of a folder or a hub dataset that has several."""
+    """The config or subfolder of a dataset that has several."""
+
+    revision: str = ""
+    """A hub dataset's branch, tag or commit."""
 
     prompt_column: str = ""
     """Recognized by name when not set. Dots reach into nested columns."""

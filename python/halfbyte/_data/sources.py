@@ -4,55 +4,69 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from halfbyte._data import gym
-from halfbyte._data.readers import FORMATS, Record, format_of, read_records
+from halfbyte._data.formats import format_of
+from halfbyte._data.notes import listed
+from halfbyte._data.readers import read_table
 from halfbyte._data.settings import DataSettings
+from halfbyte._data.splits import choose_files, splits_of
+from halfbyte._data.table import Table, numbered
 from halfbyte._errors import InputError
-from halfbyte._hub import hub_access, looks_like_hub_id
+from halfbyte._hub import HubDataset, looks_like_hub_id
+from halfbyte._text import read_text
 
-_DATASET_ID = re.compile(r"(?=[\d_.-]*[a-zA-Z])[\w.-]{2,96}/[\w.-]{2,96}", re.ASCII)
-_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_DATASET_ID = re.compile(r"(?=[\d_.-]*[a-zA-Z])[\w.-]{2,96}/[\w.-]{2,96}(@[\w./-]+)?", re.ASCII)
 
 
-def tables(settings: DataSettings) -> Iterator[tuple[str, list[Record]]]:
-    """The name and the records of each table. Tables may differ in their columns."""
-    items = _items(settings)
+def tables(settings: DataSettings, notes: list[str]) -> Iterator[Table]:
+    """Tables may differ in their columns. What a user should know of the choice of files joins `notes`."""
+    items, is_columnar = _items(settings)
     if items in ([], [""]):
         raise InputError("no data was given; set --data or data.source to a file, a glob or a hub dataset")
     if not isinstance(settings.source, str) and not are_names(items):
-        yield "the data", [(f"row {number}", item) for number, item in enumerate(items, 1)]
+        yield Table("the data", numbered(items, ""), is_columnar)
         return
     for item in items:
         if not isinstance(item, str | os.PathLike):
             raise InputError("data.source mixes files with rows; give only files or only rows")
         name = os.path.expanduser(item)
         if name.startswith(gym.PREFIX):
-            yield name, gym.generate(name, settings.task_args)
+            yield Table(name, gym.generate(name, settings.task_args))
         else:
-            for shown, path in _files(name, settings):
-                yield shown, read_records(path, shown, settings)
+            for shown, path in _files(name, settings, notes):
+                yield read_table(path, shown, settings)
 
 
-def _items(settings: DataSettings) -> list[Any]:
+def _items(settings: DataSettings) -> tuple[list[Any], bool]:
+    """The names or the rows that were given, and whether they come from a table of columns."""
     source: Any = settings.source
     if isinstance(source, str | os.PathLike):
-        return [source]
+        return [source], False
     if isinstance(source, Mapping):  # Such as a DatasetDict.
         if settings.split not in source:
             raise InputError(f"the data has the keys {list(source)}; set data.split to one, or give a list")
         source = source[settings.split]
-    # Iterating over these would give their columns.
+    is_dataset = hasattr(source, "with_format")
+    if is_dataset and getattr(source, "format", {}).get("type", "") is None:  # One with no transform.
+        source = source.with_format("arrow", source.format["columns"])[:]
+    if hasattr(source, "to_arrow"):  # Polars.
+        source = source.to_arrow()
+    if hasattr(source, "to_batches"):
+        from halfbyte._data.arrow import rows_of
+
+        return rows_of(source.to_batches()), True
     if hasattr(source, "to_pylist"):
-        return list(source.to_pylist())
-    if hasattr(source, "itertuples"):
-        return list(source.to_dict("records"))
+        return list(source.to_pylist()), True
+    if hasattr(source, "itertuples"):  # pandas. By way of text, a float32's 0.1 stays 0.1.
+        narrow = [column for column, kind in source.dtypes.items() if kind == "float32"]
+        frame = source.astype(dict.fromkeys(narrow, str)).astype(dict.fromkeys(narrow, float))
+        return list(frame.astype(object).where(frame.notna(), None).to_dict("records")), True
     if not isinstance(source, Iterable):
         raise InputError(f"data.source is {source!r}; give a path, a hub id or a list")
-    return list(source)
+    return list(source), is_dataset
 
 
 def are_names(items: list[Any]) -> bool:
@@ -69,57 +83,30 @@ def are_names(items: list[Any]) -> bool:
     return any(map(is_surely_a_name, items)) or all(map(may_be_a_name, items))
 
 
-def _files(name: str, settings: DataSettings) -> list[tuple[str, Path]]:
+def _files(name: str, settings: DataSettings, notes: list[str]) -> list[tuple[str, Path]]:
+    """Each file's name for messages, and its path."""
     if os.path.isdir(name):
-        inside = [path.relative_to(name).as_posix() for path in Path(name).rglob("*") if path.is_file()]
-        return [(os.path.join(name, file), Path(name, file)) for file in _choose(name, inside, settings)]
+        inside = [f for f in glob.glob("**", root_dir=name, recursive=True) if not Path(name, f).is_dir()]
+        files, remarks = choose_files(name, inside, lambda file: read_text(Path(name, file)), settings)
+        notes += remarks
+        return [(os.path.join(name, file), Path(name, file)) for file in files]
     if os.path.exists(name):
         return [(name, Path(name))]
     if matches := sorted(filter(os.path.isfile, glob.glob(name, recursive=True))):
+        notes += _mixed_splits(name, matches)
         return [(match, Path(match)) for match in matches]
     if format_of(name) or "/" not in name or not looks_like_hub_id(name):
         raise InputError(f"{name}: no such file; check the path, which is taken from {Path.cwd()}")
-    return _download(name, settings)
+    dataset = HubDataset(name, settings.revision)
+    files, remarks = choose_files(name, dataset.files, lambda file: read_text(dataset.fetch(file)), settings)
+    notes += remarks
+    return [(f"{name}/{file}", dataset.fetch(file)) for file in files]
 
 
-def _download(name: str, settings: DataSettings) -> list[tuple[str, Path]]:
-    import huggingface_hub as hub
-
-    with hub_access(name, "dataset"):
-        if hub.constants.HF_HUB_OFFLINE:
-            return _files(str(hub.snapshot_download(name, repo_type="dataset")), settings)
-        files = _choose(name, hub.list_repo_files(name, repo_type="dataset"), settings)
-        return [(f"{name}/{f}", Path(hub.hf_hub_download(name, f, repo_type="dataset"))) for f in files]
-
-
-def _choose(name: str, files: Iterable[str], settings: DataSettings) -> list[str]:
-    """The files of one split and subset, by the hub's convention: [subset/]split-00000-of-00002.parquet."""
-    paths = [PurePosixPath(file) for file in sorted(files) if format_of(file) and "/." not in f"/{file}"]
-    paths = [path for path in paths if path.name not in _METADATA]
-    if not paths:
-        raise InputError(f"{name} holds no data files; their names must end in one of {', '.join(FORMATS)}")
-
-    def named(split: str, among: list[PurePosixPath]) -> list[PurePosixPath]:
-        word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
-        return [path for path in among if word.search(str(path))]
-
-    subsets = sorted({str(path.parent) for path in paths})
-    if settings.subset:
-        paths = [path for path in paths if path.is_relative_to(settings.subset)]
-        if not paths:
-            raise InputError(f'{name} has no subset "{settings.subset}"; set data.subset to one of {subsets}')
-    splits = [split for split in _SPLITS if named(split, paths)]
-    paths = named(settings.split, paths) or ([] if splits or settings.split != "train" else paths)
-    if not paths:
-        raise InputError(
-            f'{name} has no "{settings.split}" split; set data.split to one of {splits or ["train"]}'
-        )
-
-    subsets = sorted({str(path.parent) for path in paths})
-    if len(subsets) > 1:
-        raise InputError(f"{name} has several subsets; set data.subset to one of {subsets}")
-    # The same rows are often published in several formats.
-    formats = {format_of(path.name) for path in paths}
-    best = next(ending for ending in FORMATS if ending in formats)
-    preferred = {path.name.partition(".")[0] for path in paths if format_of(path.name) == best}
-    return [str(p) for p in paths if format_of(p.name) == best or p.name.partition(".")[0] not in preferred]
+def _mixed_splits(pattern: str, matches: list[str]) -> list[str]:
+    folder = os.path.commonpath(matches)
+    splits = {match: splits_of(os.path.relpath(match, folder)) for match in matches}
+    held_out = [match for match in matches if splits[match] - {"train"}]
+    if not held_out or len(held_out) == len(matches):
+        return []
+    return [f"{pattern} also matches {listed(held_out)}, which seems held out; narrow it, or give the folder"]

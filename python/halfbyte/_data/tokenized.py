@@ -1,25 +1,50 @@
 """Turns a dataset's prompts into token ids, and leaves out those that are too long."""
 
 import json
+import math
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, cast, overload
 
+from halfbyte._data.columns import is_blank
 from halfbyte._data.dataset import Dataset
 from halfbyte._data.notes import counted
 from halfbyte._data.row import Row
 from halfbyte._data.settings import DataSettings
 from halfbyte._errors import InputError
-from halfbyte._text import Tokenizer
+from halfbyte._text import PromptTooLong, Tokenizer
 from halfbyte._text.prompts import is_token_ids
 
 _BATCH = 1024
 
 
+class TokenIds(Sequence[list[int]]):
+    """Lists of ids, kept in two or four bytes an id. As Python's integers they would take forty."""
+
+    def __init__(self) -> None:
+        self._arrays: list[array[int]] = []
+
+    def append(self, ids: list[int]) -> None:
+        self._arrays.append(array("H" if max(ids) < 2**16 else "I", ids))
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    @overload
+    def __getitem__(self, index: int) -> list[int]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[list[int]]: ...
+    def __getitem__(self, index: int | slice) -> list[int] | list[list[int]]:
+        if isinstance(index, slice):
+            return [ids.tolist() for ids in self._arrays[index]]
+        return self._arrays[index].tolist()
+
+
 @dataclass(frozen=True)
 class TokenizedDataset:
     rows: list[Row]
-    token_ids: list[list[int]]
+    token_ids: Sequence[list[int]]
     """The prompt of each row."""
 
     notes: list[str]
@@ -28,35 +53,45 @@ class TokenizedDataset:
 
 def tokenize(dataset: Dataset, tokenizer: Tokenizer | None, settings: DataSettings) -> TokenizedDataset:
     """Prompts that already are token ids pass through, and need no tokenizer."""
-    rows, notes = dataset.rows, []
-    if tokenizer is None:
-        token_ids = [_given_ids(row) for row in rows]
-    else:
+    rows, notes, limit = dataset.rows, [], settings.max_prompt_tokens
+    if tokenizer is not None:
         if not settings.use_chat_template:
             tokenizer = tokenizer.without_chat_template()
         if not tokenizer.has_chat_template and any(isinstance(row.prompt[0], Mapping) for row in rows):
             notes.append("with no chat template, the messages of each chat are joined as plain text")
-        token_ids = []
-        for start in range(0, len(rows), _BATCH):
-            token_ids += _encode_batch(rows[start : start + _BATCH], tokenizer, settings)
+        tokenizer = tokenizer.limited_to(limit) if limit else tokenizer
 
-    lengths = [len(ids) for ids in token_ids]
-    if 0 in lengths:
-        raise InputError(f"{rows[lengths.index(0)].origin}: the prompt gives no tokens; mend or remove it")
-    limit = settings.max_prompt_tokens or max(lengths)
-    kept = [index for index, length in enumerate(lengths) if length <= limit]
+    kept, token_ids = [], TokenIds()
+    left_out: list[tuple[float, str]] = []
+    for start in range(0, len(rows), _BATCH):
+        batch = rows[start : start + _BATCH]
+        encoded = _encode_batch(batch, tokenizer, settings) if tokenizer else map(_given_ids, batch)
+        for row, ids in zip(batch, encoded, strict=True):
+            if ids is None or 0 < limit < len(ids):
+                left_out.append((math.inf if ids is None else len(ids), row.origin))
+            elif not ids:
+                raise InputError(f"{row.origin}: the prompt gives no tokens; mend or remove it")
+            elif max(ids) >= 2**31:
+                raise InputError(f"{row.origin}: the prompt has the token id {max(ids)}, which no model has")
+            else:
+                kept.append(row)
+                token_ids.append(ids)
     if not kept:
         raise InputError(
-            f"every prompt is longer than {limit:,} tokens (the shortest has {min(lengths):,}); "
+            f"every prompt is longer than {limit:,} tokens (the shortest has {_shown(min(left_out)[0])}); "
             "raise data.max_prompt_tokens"
         )
-    if len(kept) < len(rows):
-        longest = lengths.index(max(lengths))
+    if left_out:
+        length, origin = max(left_out, key=lambda entry: entry[0])
         notes.append(
-            f"{counted(len(rows) - len(kept), 'prompt')} over {limit:,} tokens left out, by "
-            f"data.max_prompt_tokens (longest: {rows[longest].origin} has {lengths[longest]:,})"
+            f"{counted(len(left_out), 'prompt')} over {limit:,} tokens left out, by "
+            f"data.max_prompt_tokens (longest: {origin} has {_shown(length)})"
         )
-    return TokenizedDataset([rows[i] for i in kept], [token_ids[i] for i in kept], notes)
+    return TokenizedDataset(kept, token_ids, notes)
+
+
+def _shown(length: float) -> str:
+    return f"{length:,}" if math.isfinite(length) else "too many to count"
 
 
 def _given_ids(row: Row) -> list[int]:
@@ -68,16 +103,27 @@ def _given_ids(row: Row) -> list[int]:
     return cast(list[int], row.prompt)
 
 
-def _encode_batch(rows: Sequence[Row], tokenizer: Tokenizer, settings: DataSettings) -> list[list[int]]:
-    """Encodes rows together when they share template arguments, and one by one to name a row that fails."""
+def _encode_batch(
+    rows: Sequence[Row], tokenizer: Tokenizer, settings: DataSettings
+) -> Sequence[list[int] | None]:
+    """Encodes rows together when they share template arguments, and one by one to name a row that fails.
+
+    None stands for a prompt far beyond `max_prompt_tokens`.
+    """
     try:
         arguments = [_template_args(row, settings) for row in rows]
-        if arguments.count(arguments[0]) == len(rows):
+        if len(set(map(repr, arguments))) == 1:  # Equal dicts may differ in order, which templates show.
             prompts = [row.prompt for row in rows]
             return tokenizer.encode_prompts(
                 prompts, system=settings.system_prompt, template_args=arguments[0]
             )
     except InputError as error:
+        if len(rows) == 1 and isinstance(error, PromptTooLong):
+            if settings.max_prompt_tokens:
+                return [None]
+            raise InputError(
+                f"{rows[0].origin}: {error}; set data.max_prompt_tokens to leave such prompts out"
+            ) from None
         if len(rows) == 1:
             raise InputError(f"{rows[0].origin}: {error}") from None
     return [_encode_batch([row], tokenizer, settings)[0] for row in rows]
@@ -88,12 +134,26 @@ def _template_args(row: Row, settings: DataSettings) -> dict[str, Any]:
     own = _structured(row, "chat_template_kwargs", dict)
     arguments = {**settings.template_args, **{key: value for key, value in own.items() if value is not None}}
     if tools := _structured(row, "tools", list):
-        arguments["tools"] = tools
+        arguments["tools"] = _without_null_parameters(tools)
     return arguments
 
 
+def _without_null_parameters(schema: Any, *, lists_parameters: bool = False) -> Any:
+    """A parameter that is null is padding in any file, as in JSON Lines that were exported from Parquet."""
+    if isinstance(schema, list):
+        return [_without_null_parameters(item) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: _without_null_parameters(value, lists_parameters=key == "properties" and not lists_parameters)
+        for key, value in schema.items()
+        if value is not None or not lists_parameters
+    }
+
+
 def _structured(row: Row, column: str, kind: type) -> Any:
-    value = row.columns.get(column) or kind()
+    value = row.columns.get(column)
+    value = kind() if is_blank(value) else value
     try:
         value = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

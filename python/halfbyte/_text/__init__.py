@@ -1,15 +1,18 @@
 """Text: decoding files, tokenizers, chat templates and final answers."""
 
-from halfbyte._text.files import read_json_object, read_text
-from halfbyte._text.prompts import Message, Prompt
-from halfbyte._text.tokenizer import TOKENIZER_FILES, TOOL_TEMPLATE_FILE, Tokenizer
+from halfbyte._text.files import open_text, optional_json_object, read_json_object, read_text
+from halfbyte._text.prompts import Message, Prompt, PromptTooLong
+from halfbyte._text.tokenizer import Tokenizer
+from halfbyte._text.tokenizer_files import TOKENIZER_FILES
 
 __all__ = [
     "TOKENIZER_FILES",
-    "TOOL_TEMPLATE_FILE",
     "Message",
     "Prompt",
+    "PromptTooLong",
     "Tokenizer",
+    "open_text",
+    "optional_json_object",
     "read_json_object",
     "read_text",
 ]

@@ -1,34 +1,55 @@
 """Reads text files however an editor or a spreadsheet saved them."""
 
+import bz2
 import gzip
+import io
 import json
+import lzma
 import os
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from halfbyte._errors import InputError
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """A UTF-8, UTF-16 or UTF-32 file, gzipped or not, with no byte-order mark and with "\\n" line ends."""
+def _open_zstd(file: Any) -> Any:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+
+
+COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+}
+
+
+@contextmanager
+def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    """A UTF-8, UTF-16 or UTF-32 file, compressed or not, with no byte-order mark and with "\\n" line ends."""
     try:
-        data = Path(path).read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is a damaged gzip file ({error}); copy or download it again") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-    try:
-        text = data.decode(json.detect_encoding(data))
+        with _open(path) as text:
+            yield text
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise InputError(
-            f"{path} line {line}: byte 0x{error.object[error.start]:02X} is not {error.encoding.upper()} "
-            "text; save the file as UTF-8"
+            f"{path}{_place_of_bad_byte(path)}: byte 0x{error.object[error.start]:02X} is not "
+            f"{error.encoding.upper()} text; save the file as UTF-8"
         ) from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+        raise InputError(f"{path} is a damaged archive ({error}); copy or download it again") from None
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    with open_text(path) as text:
+        return text.read().lstrip("\ufeff")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -41,3 +62,30 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold one JSON object; mend it or download it again")
     return value
+
+
+def optional_json_object(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.is_file() else {}
+
+
+@contextmanager
+def _open(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    with open(path, "rb") as file:
+        head = file.peek(8)
+        data = next((unpack(file) for mark, unpack in _DECOMPRESSORS.items() if head.startswith(mark)), file)
+        with io.TextIOWrapper(data, json.detect_encoding(data.peek(4))) as text:
+            yield text
+
+
+def _place_of_bad_byte(path: str | os.PathLike[str]) -> str:
+    """A stream is decoded in chunks, so the line takes a second reading, which a pipe does not allow."""
+    try:
+        if os.path.isfile(path):
+            with _open(path) as text:
+                text.read()
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        return f" line {line}"
+    except (OSError, EOFError, zlib.error, lzma.LZMAError):
+        pass
+    return ""

@@ -11,7 +11,11 @@ Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]
 
 MAX_PROMPT_LENGTH = 2**24
-ROLES = ("system", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class PromptTooLong(InputError):
+    """A prompt that is far beyond a limit, and was not tokenized."""
 
 
 def checked_prompt(value: Any) -> str | list[Message] | list[int]:
@@ -25,7 +29,7 @@ def checked_prompt(value: Any) -> str | list[Message] | list[int]:
     if not value:
         raise InputError("the prompt is empty; fill it in or remove it")
     if isinstance(value, str):
-        return _checked_text(value)
+        return checked_text(value)
     if isinstance(value[0], Mapping | str):
         return checked_messages(value)
     try:
@@ -48,14 +52,14 @@ def checked_messages(messages: Sequence[Any]) -> list[Message]:
         content = message.get("content")
         if content is None and message.get("tool_calls"):
             content = ""
-        if isinstance(content, list) and all(isinstance(p, Mapping) and p.get("text") for p in content):
-            content = "".join(str(part["text"]) for part in content)
+        if isinstance(content, list) and all(map(_is_text_part, content)):
+            content = "".join(part["text"] for part in content)
         if not isinstance(content, str):
             raise InputError(f'message {number} has the "content" {reprlib.repr(content)}; it must be text')
         fields = {key: field for key, field in message.items() if field is not None}
-        role = message["role"].strip().lower()  # Templates compare it exactly.
+        role = checked_text(message["role"]).strip().lower()  # Templates compare it exactly.
         result.append(
-            {**fields, "role": role if role in ROLES else message["role"], "content": _checked_text(content)}
+            {**fields, "role": role if role in ROLES else message["role"], "content": checked_text(content)}
         )
     return result
 
@@ -65,9 +69,17 @@ def is_token_ids(prompt: Prompt) -> bool:
     return isinstance(prompt[0], int)
 
 
-def _checked_text(text: str) -> str:
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, Mapping)
+        and isinstance(part.get("text"), str)
+        and str(part.get("type") or "text").endswith("text")  # Also "input_text" and "output_text".
+    )
+
+
+def checked_text(text: str) -> str:
     if len(text) > MAX_PROMPT_LENGTH:
-        raise InputError(f"the prompt has {len(text):,} characters; the limit is {MAX_PROMPT_LENGTH:,}")
+        raise PromptTooLong(f"the prompt has {len(text):,} characters; the limit is {MAX_PROMPT_LENGTH:,}")
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
@@ -58,9 +59,11 @@ class ChatTemplate:
         if name not in self._sources:
             raise InputError(f"{self._origin} has no default chat template; save one as chat_template.jinja")
         variables = {"tools": None, "documents": None, **self._special_tokens, **arguments}
+        source = self._sources[name]
+        messages = [_as_templates_expect(message, knows_developer="developer" in source) for message in chat]
         try:
-            text = _compile(self._sources[name]).render(
-                variables, messages=chat, add_generation_prompt=add_generation_prompt
+            text = _compile(source).render(
+                variables, messages=messages, add_generation_prompt=add_generation_prompt
             )
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
@@ -79,6 +82,26 @@ class ChatTemplate:
                     f"{message['role']!r:.40}; use one of {', '.join(ROLES)}"
                 )
         return text
+
+
+def _as_templates_expect(message: Mapping[str, Any], *, knows_developer: bool) -> Mapping[str, Any]:
+    """OpenAI's API has its own name for the system's role, and gives a call's arguments as JSON text."""
+    if message["role"] == "developer" and not knows_developer:
+        return {**message, "role": "system"}
+    if isinstance(calls := message.get("tool_calls"), list):
+        return {**message, "tool_calls": [_with_parsed_arguments(call) for call in calls]}
+    return message
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    if not isinstance(call, Mapping):
+        return call
+    if "function" in call:
+        return {**call, "function": _with_parsed_arguments(call["function"])}
+    if isinstance(arguments := call.get("arguments"), str):
+        with suppress(ValueError, RecursionError):  # A model's own malformed call stays as it wrote it.
+            return {**call, "arguments": json.loads(arguments or "{}")}
+    return call
 
 
 class _GenerationBlock(jinja2.ext.Extension):

@@ -4,32 +4,33 @@ from __future__ import annotations
 
 import copy
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from halfbyte._errors import InputError
-from halfbyte._text.files import read_json_object, read_text
-from halfbyte._text.prompts import Message, Prompt, checked_messages, checked_prompt, is_token_ids
+from halfbyte._text.files import optional_json_object
+from halfbyte._text.prompts import (
+    Message,
+    Prompt,
+    PromptTooLong,
+    checked_messages,
+    checked_prompt,
+    checked_text,
+    is_token_ids,
+)
+from halfbyte._text.tokenizer_files import TokenizerFiles
+from halfbyte._text.watch import PromptWatch
 
 if TYPE_CHECKING:
-    import tokenizers
-
     from halfbyte._text.template import ChatTemplate
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-)
-TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+# The library needs some 200 bytes for each character that it is given, so it is given few at a time.
+_CHARACTERS_AT_ONCE = 2**16
+# More than the tokens that cutting a text in two can add.
+_TOKENS_PER_CUT = 32
 
 # A byte-level vocabulary writes visible bytes as themselves, and the others as the characters from 256 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -46,20 +47,26 @@ class Tokenizer:
     eos_token_ids: tuple[int, ...]
     """The tokens that end a turn, by the tokenizer's config and the model's generation config."""
 
+    max_prompt_tokens: int | None = None
+    """A prompt far beyond this raises `PromptTooLong` untokenized. The exact check is the caller's."""
+
     def __init__(self, folder: Path) -> None:
-        config = _optional_json(folder / "tokenizer_config.json")
-        special = _special_tokens(_optional_json(folder / "special_tokens_map.json") | config)
-        self._backend = _load_backend(folder / "tokenizer.json", config)
-        self._template = _load_template(folder, config, special)
-        self._bos = self._backend.token_to_id(special.get("bos_token", ""))
-        self._added = self._backend.get_added_tokens_decoder().keys()
+        files = TokenizerFiles(folder)
+        self._backend = files.backend()
+        self._template: ChatTemplate | None = None
+        if sources := files.templates():
+            from halfbyte._text import template
+
+            self._template = template.ChatTemplate(sources, files.special_tokens, str(folder))
+        self._bos = self._backend.token_to_id(files.special_tokens.get("bos_token", ""))
+        added = self._backend.get_added_tokens_decoder()
+        self._added = added.keys()
+        self._special = {index: token.content for index, token in added.items() if token.special}
+        self._watch = PromptWatch(self._template, self._special.values())
         self.size = max(self._backend.get_vocab().values(), default=-1) + 1
 
-        listed = _optional_json(folder / "generation_config.json").get("eos_token_id")
-        ends = [self._backend.token_to_id(special.get("eos_token", ""))]
-        ends += listed if isinstance(listed, list) else [listed]
-        whole = [int(end) for end in ends if isinstance(end, int | float) and end % 1 == 0]
-        self.eos_token_ids = tuple(dict.fromkeys(whole))
+        listed = optional_json_object(folder / "generation_config.json").get("eos_token_id")
+        self.eos_token_ids = listed_ids([self._backend.token_to_id(end) for end in files.eos_tokens], listed)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Tokenizer | None:
@@ -84,23 +91,34 @@ class Tokenizer:
         plain._template = None
         return plain
 
+    def limited_to(self, max_prompt_tokens: int | None) -> Tokenizer:
+        limited = copy.copy(self)
+        limited.max_prompt_tokens = max_prompt_tokens
+        return limited
+
     def encode(self, text: str) -> list[int]:
         """The tokens of `text` alone, with no special tokens added."""
-        return list(self._backend.encode(text, add_special_tokens=False).ids)
+        return list(self._backend.encode(checked_text(text), add_special_tokens=False).ids)
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = True) -> str:
         """Ids that the tokenizer lacks, such as a head's padding rows, give no text."""
         known = [token for token in ids if 0 <= token < self.size]
-        return str(self._backend.decode(known, skip_special_tokens=skip_special))
+        text = str(self._backend.decode(known, skip_special_tokens=skip_special))
+        if "\ufffd" not in text or not self._fallback_bytes:
+            return text
+        shown = [token for token in known if not (skip_special and token in self._special)]
+        return str(
+            self._backend.decode(list(self._whole_characters(shown)), skip_special_tokens=skip_special)
+        )
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be only part of a character."""
         first, both = (self.decode([token] * count, skip_special=False) for count in (1, 2))
         if "\ufffd" not in first:
             return both[len(first) :].encode()  # SentencePiece drops the first token's leading space.
+        if token in self._fallback_bytes:
+            return bytes([self._fallback_bytes[token]])
         piece = self._backend.id_to_token(token) or ""
-        if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
-            return bytes.fromhex(fallback[1])
         if all(symbol in _BYTE_OF_SYMBOL for symbol in piece):
             return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in piece)
         return first.encode()
@@ -125,10 +143,9 @@ class Tokenizer:
         """`encode_prompt` for many prompts, on all cores."""
         checked = [checked_prompt(prompt) for prompt in prompts]
         texts = [self._render(p, system, template_args or {}) for p in checked if not is_token_ids(p)]
-        # A template writes its own special tokens.
-        encodings = iter(self._backend.encode_batch_fast(texts, add_special_tokens=self._template is None))
+        encodings = self._encode_texts(texts)
         return [
-            cast(list[int], prompt) if is_token_ids(prompt) else self._with_one_bos(next(encodings).ids)
+            cast(list[int], prompt) if is_token_ids(prompt) else self._with_one_bos(next(encodings))
             for prompt in checked
         ]
 
@@ -142,6 +159,7 @@ class Tokenizer:
         messages = checked_messages(messages)
         if self._template is None:
             return self.encode(_plain_text(messages))
+        self._watch.check_turn(messages, template_args or {})
         ids = self.encode(self._template.after_reply(messages, template_args or {}))
         closing = next((index for index, token in enumerate(ids) if token in self._added), None)
         if closing is not None:
@@ -153,9 +171,52 @@ class Tokenizer:
     def _render(self, prompt: Prompt, system: str | None, arguments: Mapping[str, Any]) -> str:
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         chat = cast(list[Message], chat)
-        if system and chat[0]["role"] != "system":
+        if system and chat[0]["role"] not in ("system", "developer"):
             chat = [{"role": "system", "content": system}, *chat]
-        return self._template.prompt(chat, arguments) if self._template else _plain_text(chat)
+        text = self._template.prompt(chat, arguments) if self._template else _plain_text(chat)
+        self._check_length(checked_text(text))
+        self._watch.check(chat, arguments, text, is_templated=self._template is not None)
+        return text
+
+    def _check_length(self, text: str) -> None:
+        """Counts a long text's tokens piece by piece, and stops as soon as they are surely too many."""
+        limit, count = self.max_prompt_tokens, 0
+        if limit is None or len(text) <= max(limit, _CHARACTERS_AT_ONCE):
+            return
+        for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+            count += len(self.encode(text[start : start + _CHARACTERS_AT_ONCE])) - _TOKENS_PER_CUT
+            if count > limit:
+                raise PromptTooLong(
+                    f"the prompt has {len(text):,} characters, far beyond the context of {limit:,} tokens"
+                )
+
+    def _encode_texts(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        start, size = 0, 0
+        for end, text in enumerate(texts, 1):
+            size += len(text)
+            if size >= 4 * _CHARACTERS_AT_ONCE or end == len(texts):
+                # A template writes its own special tokens.
+                batch = self._backend.encode_batch_fast(
+                    texts[start:end], add_special_tokens=not self._template
+                )
+                yield from (encoding.ids for encoding in batch)
+                start, size = end, 0
+
+    @cached_property
+    def _fallback_bytes(self) -> dict[int, int]:
+        """The byte of each token such as <0x0A>, by which SentencePiece spells what it has no piece for."""
+        tokens = {self._backend.token_to_id(f"<0x{byte:02X}>"): byte for byte in range(256)}
+        return {token: byte for token, byte in tokens.items() if token is not None}
+
+    def _whole_characters(self, ids: Sequence[int]) -> Iterator[int]:
+        """Spells broken characters as U+FFFD. The library would wipe the whole run of bytes around one."""
+        token_of = {byte: token for token, byte in self._fallback_bytes.items()}
+        for is_bytes, run in groupby(ids, self._fallback_bytes.__contains__):
+            if is_bytes:
+                text = bytes(self._fallback_bytes[token] for token in run).decode(errors="replace")
+                yield from (token_of[byte] for byte in text.encode() if byte in token_of)
+            else:
+                yield from run
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         return ids[1:] if ids[:2] == [self._bos, self._bos] else ids
@@ -165,56 +226,7 @@ def _plain_text(chat: Sequence[Message]) -> str:
     return "\n\n".join(message["content"] for message in chat)
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json_object(path) if path.is_file() else {}
-
-
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """The entries such as "bos_token", which older configs write as objects."""
-    texts = {key: v.get("content") if isinstance(v, dict) else v for key, v in config.items()}
-    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
-
-
-def _load_backend(path: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    import tokenizers
-
-    text = read_text(path)
-    try:
-        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # The library raises nothing narrower.
-        raise InputError(f"{path} is not a tokenizer ({error}); download it again") from None
-    # Whoever saved the tokenizer may have left these on.
-    backend.no_truncation()
-    backend.no_padding()
-
-    # Some models list their newest tokens, such as those for tool calls, in the config alone.
-    try:
-        listed = {int(index): token for index, token in config.get("added_tokens_decoder", {}).items()}
-        known = backend.get_added_tokens_decoder()
-        backend.add_tokens([tokenizers.AddedToken(**listed[i]) for i in sorted(listed) if i not in known])
-    except (AttributeError, TypeError, ValueError):
-        raise InputError(
-            f'{path.with_name("tokenizer_config.json")}: "added_tokens_decoder" must map ids to tokens'
-        ) from None
-    return backend
-
-
-def _load_template(
-    folder: Path, config: Mapping[str, Any], special_tokens: Mapping[str, str]
-) -> ChatTemplate | None:
-    listed = config.get("chat_template") or _optional_json(folder / "chat_template.json").get("chat_template")
-    if isinstance(listed, str):
-        listed = [{"name": "default", "template": listed}]
-    try:
-        sources = {entry["name"]: str(entry["template"]) for entry in listed or []}
-    except (KeyError, TypeError):
-        raise InputError(f'{folder}: "chat_template" must be text or a list of named templates') from None
-    for name, file in (("default", "chat_template.jinja"), ("tool_use", TOOL_TEMPLATE_FILE)):
-        if (folder / file).is_file():
-            sources[name] = read_text(folder / file)
-    if not sources:
-        return None
-
-    from halfbyte._text.template import ChatTemplate
-
-    return ChatTemplate(sources, special_tokens, str(folder))
+def listed_ids(*entries: Any) -> tuple[int, ...]:
+    """The distinct ids in entries such as "eos_token_id", each of which may be one id, a list or None."""
+    values = [value for entry in entries for value in (entry if isinstance(entry, list) else [entry])]
+    return tuple(dict.fromkeys(int(v) for v in values if isinstance(v, int | float) and v % 1 == 0))

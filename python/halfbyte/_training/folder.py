@@ -89,6 +89,6 @@ class RunFolder:
         with writing(self.model):
             shutil.rmtree(partial, ignore_errors=True)
             engine.save_model(partial)
-            files.copy_tokenizer(partial)
+            files.complete(partial)
             shutil.rmtree(self.model, ignore_errors=True)
             partial.rename(self.model)

@@ -10,6 +10,7 @@ from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._config.config import is_given
 from halfbyte._data import DataSettings, TokenizedDataset, load_dataset, tokenize
+from halfbyte._data.notes import shared_prompts
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
 from halfbyte._rewards import RewardPool
@@ -30,7 +31,10 @@ def load_inputs(config: Config) -> Inputs:
     files = ModelFiles.find(config)
     data = load_prompts(config.data, files)
     if is_given(config.eval.source):
-        return Inputs(files, data, load_prompts(config.eval_data(), files, config.eval.limit))
+        held_out = load_prompts(config.eval_data(), files, config.eval.limit)
+        for warning in shared_prompts(data.rows, held_out.rows):
+            _log.warning(warning)
+        return Inputs(files, data, held_out)
     if config.eval.every:
         raise InputError("eval.every is set, but there is nothing to evaluate on; set eval.source")
     return Inputs(files, data, None)
