@@ -37,6 +37,9 @@ void bind_export(nb::module_& module) {
              "prompts"_a, "vocabulary"_a, "end_tokens"_a, ReleaseGil());
   module.def("max_positions",
              [](const std::filesystem::path& folder) { return read_model_config(folder).max_positions; });
+  module.def("parameter_count", [](const std::filesystem::path& folder, const Settings& settings) {
+    return count_parameters(Model(read_model_config(folder), settings.recipe));
+  });
   module.def("stored_settings", [](const std::filesystem::path& folder) {
     const std::optional<Recipe> recipe = stored_recipe(folder);
     return recipe ? std::optional(Settings{.recipe = *recipe}) : std::nullopt;

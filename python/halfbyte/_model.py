@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
+from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._errors import InputError
 from halfbyte._hub import code_files, resolve_model
 from halfbyte._records import write_atomically, writing
 from halfbyte._text import TOKENIZER_FILES, Tokenizer, optional_json_object
 from halfbyte._text.tokenizer import listed_ids
-from halfbyte._venue import Venue
 
 _log = logging.getLogger("halfbyte")
 
@@ -31,7 +31,8 @@ class ModelFiles:
 
     @classmethod
     def find(cls, config: Config) -> "ModelFiles":
-        folder = resolve_model(config.model.path, weights=not config.model.random_weights)
+        model = config.model
+        folder = resolve_model(model.path, weights=not model.random_weights, revision=model.revision)
         tokenizer = Tokenizer.load(folder)
         return cls(folder, tokenizer and tokenizer.limited_to(_core.max_positions(folder)))
 
@@ -80,7 +81,7 @@ class ModelFiles:
             write_atomically(path, json.dumps(generation | {"eos_token_id": ends}, indent=2) + "\n")
 
 
-def describe(engine: Venue) -> str:
+def describe(engine: AnyEngine) -> str:
     recipe = json.loads(engine.settings.to_json())["recipe"]["preset"]
     unit, suffix = (1e9, "B") if engine.parameters >= 1e9 else (1e6, "M")
     return f"{engine.parameters / unit:.3g}{suffix} parameters, recipe {recipe}, on {engine.device}"

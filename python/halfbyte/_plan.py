@@ -26,7 +26,7 @@ def make_plan(
 ) -> dict[str, Any]:
     """A size that is not given is this machine's. A run on a cluster gets its first trainer's plan."""
     trainers = config.cluster.trainers if training and config.cluster.address else 0
-    folder = resolve_model(config.model.path, weights=False)
+    folder = resolve_model(config.model.path, weights=False, revision=config.model.revision)
     engine = config.native["engine"]
     asked = "cpu" if config.native["recipe"]["format"] == "fp32" else engine["device"]
     device_gib = device_gib or engine["device_memory_gib"]

@@ -76,6 +76,9 @@ class Config:
 
     def eval_data(self) -> DataSettings:
         own = self._given_for_eval(_EVAL_FROM_DATA)
+        sources = self.data.source, self.eval.source
+        is_same = all(isinstance(source, str) for source in sources) and sources[0] == sources[1]
+        own["revision"] = self.data.revision if is_same else ""
         return replace(self.data, source=self.eval.source, split=self.eval.split, **own)
 
     def eval_sampling(self) -> _core.Sampling:

@@ -79,7 +79,7 @@ def build_config(layers: Sequence[Layer]) -> Config:
     config = Config.build(given)
     if not config.model.path:
         raise InputError("no model was given; pass --model with a folder or a hub id, or set model.path")
-    folder = resolve_model(config.model.path, weights=False)
+    folder = resolve_model(config.model.path, weights=False, revision=config.model.revision)
     stored = _core.stored_settings(folder)
     recorded = _core.recorded_settings(folder) or stored
     if recorded is None:

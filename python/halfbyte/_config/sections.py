@@ -17,6 +17,7 @@ _Several = Annotated[int, Meta(ge=1, le=4096)]
 @dataclass(frozen=True)
 class ModelSettings:
     path: str | os.PathLike[str] = ""
+    revision: str = ""
     random_weights: bool = False
 
 

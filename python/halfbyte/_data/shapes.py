@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
@@ -161,11 +161,9 @@ def _is_scalar(value: Any) -> bool:
 def _parsed(value: Any) -> Any:
     """A list or an object saved as a string, in JSON or, as pandas writes CSV, in Python's notation."""
     if isinstance(value, str) and value.startswith(("[", "{")):
-        # Python would read NumPy's ['a' 'b'] as one string.
-        for parse in (
-            json.loads,
-            *([] if re.search(r"""^\[['"].*?['"]\s+['"]""", value) else [ast.literal_eval]),
-        ):
+        is_numpys = re.match(r"""\[['"].*?['"]\s+['"]""", value)  # Python reads ['a' 'b'] as one string.
+        parsers: list[Callable[[str], Any]] = [json.loads] if is_numpys else [json.loads, ast.literal_eval]
+        for parse in parsers:
             try:
                 return parse(value)
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

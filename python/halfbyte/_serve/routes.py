@@ -26,6 +26,7 @@ from halfbyte._serve.prompts import encode_chat, encode_prompt, listed_prompts
 from halfbyte._serve.reply import Reply
 from halfbyte._serve.shapes import ChatShape, CompletionShape, Shape
 from halfbyte._serve.weights import folder_within
+from halfbyte._text import PromptTooLong
 
 # A larger body is read and tokenized on another thread, so that it holds up no one else.
 _LARGEST_INLINE_BODY = 8192
@@ -166,4 +167,6 @@ async def _explain(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}")
     elif isinstance(error, ClientDisconnect):
         error = ApiError(499, "the client closed the connection")
+    elif isinstance(error, PromptTooLong):
+        error = ApiError(400, str(error), "context_length_exceeded")
     return (error if isinstance(error, ApiError) else ApiError(400, str(error))).response()

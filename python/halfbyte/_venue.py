@@ -1,3 +1,0 @@
-from halfbyte._cluster.engine import AnyEngine
-
-Venue = AnyEngine
