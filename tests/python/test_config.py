@@ -106,7 +106,7 @@ def test_a_recorded_recipe_is_the_default_and_a_preset_starts_afresh(load, tiny_
         ("[optimizer]\nlr = nan", "optimizer.lr"),
         ("[run]\nsave_every = true", "run.save_every is True; it must be a whole number"),
         ("[run]\nkeep_checkpoints = 0", "run.keep_checkpoints is 0"),
-        ("[reward]\nweights = ['a']", "reward.weights"),
+        ("[reward]\nweights = ['a']", "reward.weights is .*; it must be a list of numbers"),
         ("[eval]\ntop_p = 2", "eval.top_p is 2"),
         ("[recipe]\npreset = 'nvpf4'", 'did you mean "nvfp4"'),
         ("[rl\n", "run.toml is not valid TOML.*line 1"),

@@ -13,7 +13,12 @@ from halfbyte._errors import InputError
 Section = TypeVar("Section")
 
 _KINDS: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_KINDS |= {Mapping: "a table", Sequence: "a list", Callable: "a function"}
+_KINDS |= {
+    Mapping: "a table",
+    Sequence: "a list",
+    Sequence[float]: "a list of numbers",
+    Callable: "a function",
+}
 
 
 def build_section(name: str, kind: type[Section], values: Mapping[str, Any]) -> Section:
@@ -50,4 +55,4 @@ def _describe(hint: Any) -> str:
         return " or ".join(dict.fromkeys(filter(None, map(_describe, arguments))))
     if origin is Annotated:
         return f"{_describe(arguments[0])} from {arguments[1].ge} to {arguments[1].le}"
-    return _KINDS.get(origin or hint, "")
+    return _KINDS.get(hint) or _KINDS.get(origin, "")
