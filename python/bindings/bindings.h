@@ -82,6 +82,12 @@ auto locked(Result (Host::*method)() const) {
 
 auto locked(auto work) { return locked(std::function(work)); }
 
+inline Index count_parameters(const Model& model) {
+  Index count = 0;
+  for (const Parameter& parameter : model.parameters.all) count += parameter.size();
+  return count;
+}
+
 /// What an engine and a cluster both tell of their model.
 template <typename Host>
 nb::class_<Shared<Host>> bind_host(nb::module_& module, const char* name) {
@@ -89,11 +95,7 @@ nb::class_<Shared<Host>> bind_host(nb::module_& module, const char* name) {
       .def_prop_ro("settings", locked(&Host::settings))
       .def_prop_ro("max_positions", locked([](Host& host) { return host.model().config.max_positions; }))
       .def_prop_ro("vocabulary", locked([](Host& host) { return host.model().config.vocabulary; }))
-      .def_prop_ro("parameters", locked([](Host& host) {
-                     Index count = 0;
-                     for (const Parameter& parameter : host.model().parameters.all) count += parameter.size();
-                     return count;
-                   }));
+      .def_prop_ro("parameters", locked([](Host& host) { return count_parameters(host.model()); }));
 }
 
 nb::dict describe(const MemoryPlan& plan);
