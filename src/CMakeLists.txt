@@ -5,7 +5,8 @@ if(HALFBYTE_CUDA_ENABLED)
   add_subdirectory(backend/cuda)
 endif()
 
-set(folders core settings backend model checkpoint sampler trainer engine export serving audit rl cluster simulator bench api)
+set(folders core settings backend cache model model/families model/layers checkpoint sampler trainer engine layerwise
+  export serving rl cluster api tools/audit tools/simulator tools/bench)
 list(TRANSFORM folders APPEND /*.cpp)
 file(GLOB sources CONFIGURE_DEPENDS ${folders})
 list(FILTER sources EXCLUDE REGEX thread_pool)

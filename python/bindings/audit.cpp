@@ -1,4 +1,4 @@
-#include "audit/audit.h"
+#include "tools/audit/audit.h"
 
 #include <nanobind/stl/pair.h>
 

@@ -1,4 +1,4 @@
-#include "bench/bench.h"
+#include "tools/bench/bench.h"
 
 #include "bindings.h"
 

@@ -1,7 +1,7 @@
-#include "simulator/simulator.h"
+#include "tools/simulator/simulator.h"
 
 #include "bindings.h"
-#include "simulator/cards.h"
+#include "tools/simulator/cards.h"
 
 namespace halfbyte::python {
 namespace {
@@ -59,7 +59,11 @@ void bind_simulator(nb::module_& module) {
               const Setup& setup) {
              new (self) Scenario{ModelConfig::parse(config, origin), settings, setup};
            })
-      .def_prop_ro("has_shared_experts", [](const Scenario& self) { return self.config.shared_width > 0; })
+      .def_prop_ro("has_shared_experts",
+                   [](const Scenario& self) {
+                     return std::ranges::any_of(self.config.layers,
+                                                [](auto& layer) { return layer.mlp.has_shared_expert(); });
+                   })
       .def("simulate", &simulator::simulate, ReleaseGil())
       .def(
           "explore",

@@ -83,16 +83,6 @@ Matrix Arena::take_matrix(const std::string& name, Format format, Index experts,
   return matrix;
 }
 
-KvStore Arena::take_kv(const std::string& name, DType dtype, Index slots, const AttentionShape& shape) {
-  const Index padded = round_up(slots, kPageTokens);
-  return {take(name + ".keys", dtype, padded, shape.kv_width()).data,
-          take(name + ".values", dtype, padded, shape.kv_width()).data,
-          dtype,
-          padded,
-          shape.kv_heads,
-          shape.head_dim};
-}
-
 void Arena::overlay(std::initializer_list<std::function<void()>> phases) {
   const Index start = used_;
   Index end = start;

@@ -40,7 +40,6 @@ class Arena {
   /// As `take`, with each row starting on a 16-byte boundary.
   Tensor take_rows(std::string name, DType dtype, Index rows, Index cols);
   Matrix take_matrix(const std::string& name, Format format, Index experts, Index rows, Index cols);
-  KvStore take_kv(const std::string& name, DType dtype, Index slots, const AttentionShape& shape);
 
   template <typename T>
   T* take_array(std::string name, Index count) {

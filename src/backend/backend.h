@@ -6,11 +6,7 @@
 #include <span>
 #include <string>
 
-#include "backend/backward_ops.h"
-#include "backend/forward_ops.h"
-#include "backend/lean_ops.h"
-#include "backend/requantize_op.h"
-#include "backend/weight_ops.h"
+#include "backend/ops.h"
 
 namespace halfbyte {
 
@@ -63,41 +59,9 @@ class Backend {
   /// batch may differ in all but its numbers of rows, spans and head rows.
   virtual void replay(std::uint64_t /*key*/, const std::function<void()>& enqueue) { enqueue(); }
 
-  virtual void run(const Embed& op) = 0;
-  virtual void run(const AddNorm& op) = 0;
-  virtual void run(const QuantizeRows& op) = 0;
-  virtual void run(const Linear& op) = 0;
-  virtual void run(const RotateAndStore& op) = 0;
-  virtual void run(const Attention& op) = 0;
-  virtual void run(const Route& op) = 0;
-  virtual void run(const SwiGlu& op) = 0;
-  virtual void run(const Head& op) = 0;
-  virtual void run(const CopyPage& op) = 0;
-
-  virtual void run(const HeadBackward& op) = 0;
-  virtual void run(const LinearBackward& op) = 0;
-  virtual void run(const NormBackward& op) = 0;
-  virtual void run(const BranchBackward& op) = 0;
-  virtual void run(const SwiGluBackward& op) = 0;
-  virtual void run(const RouteBackward& op) = 0;
-  virtual void run(const AttentionBackward& op) = 0;
-  virtual void run(const RotateBackward& op) = 0;
-  virtual void run(const ScatterAdd& op) = 0;
-  virtual void run(const Requantize& op) = 0;
-
-  virtual void run(const Quantize& op) = 0;
-  virtual void run(const Pack& op) = 0;
-  virtual void run(const RoundToBf16& op) = 0;
-  virtual void run(const Unpack& op) = 0;
-  virtual void run(const ExportCodes& op) = 0;
-  virtual void run(const ImportCodes& op) = 0;
-  virtual void run(const FillNormal& op) = 0;
-  virtual void run(const SumSquares& op) = 0;
-  virtual void run(const Update& op) = 0;
-
-  virtual void run(const Convert& op) = 0;
-  virtual void run(const UpdateFactors& op) = 0;
-  virtual void run(const LeanUpdate& op) = 0;
+#define HB_DECLARE(Op) virtual void run(const Op& op) = 0;
+  HB_FOR_EACH_OP(HB_DECLARE)
+#undef HB_DECLARE
 };
 
 template <typename T>

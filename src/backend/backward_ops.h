@@ -1,7 +1,8 @@
 #pragma once
 
 // The backward ops. `d_x` is the loss's gradient with respect to x. Gradients of activations have the
-// activations' type and are overwritten; gradients of parameters are dense F32 and are added to.
+// activations' type and are overwritten; gradients of parameters are dense F32, are added to, and are absent
+// for frozen ones.
 // These owe no batch invariance, but the same call gives the same bits.
 
 #include "backend/forward_ops.h"
@@ -34,7 +35,7 @@ struct LinearBackward {
   RandomKey rounding{};
 };
 
-/// The backward of `AddNorm`'s norm.
+/// The backward of `AddNorm`'s norm. Its `gain` comes as `d_y`'s multiplier.
 struct NormBackward {
   Branch d_y{};
   Tensor sum{};  ///< The norm's input.
@@ -44,7 +45,7 @@ struct NormBackward {
   Tensor d_weight{};
 };
 
-/// The backward of a `Branch` that has routed rows and their weights.
+/// The backward of a `Branch`. Routed rows, if it has any, come with their weights.
 struct BranchBackward {
   Tensor d_sum{};
   Branch branch{};
@@ -79,13 +80,14 @@ struct RotateBackward {
   Tensor d_key_norm{};
 };
 
-/// y[targets[i]] += x[order[i]], for each i. `targets` ascends, so that each run is summed in FP32 by one
-/// worker. It is the backward of a gather: an embedding's, or the head's choice of rows.
+/// y[targets[i]] += x[order[i]] * multiplier, for each i. `targets` ascends, so that each run is summed in
+/// FP32 by one worker. It is the backward of a gather: an embedding's, or the head's choice of rows.
 struct ScatterAdd {
   Tensor x{};
   Tensor order{};    ///< Optional I32 [rows, 1]; without it, order[i] is i.
   Tensor targets{};  ///< I32 [rows, 1].
   Tensor y{};        ///< An activation, or F32.
+  float multiplier = 1;
 };
 
 }  // namespace halfbyte

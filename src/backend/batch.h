@@ -2,6 +2,7 @@
 
 // The one description of a forward pass's rows, for the sampler and the trainer alike.
 
+#include <cmath>
 #include <cstdint>
 #include <vector>
 
@@ -51,7 +52,11 @@ struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
+  float multiplier = 0;  ///< Of the scores; 0 for 1 / sqrt(head_dim).
 
+  HB_INLINE float score_divisor() const {
+    return multiplier > 0 ? 1.0F / multiplier : sqrtf(static_cast<float>(head_dim));
+  }
   HB_INLINE int query_width() const { return heads * head_dim; }
   HB_INLINE int kv_width() const { return kv_heads * head_dim; }
   HB_INLINE int qkv_width() const { return query_width() + 2 * kv_width(); }

@@ -14,18 +14,24 @@
 
 namespace halfbyte {
 
-/// Looks up each row's embedding, and its rotary factors, which all layers share.
+/// y = table[token] * multiplier.
 struct Embed {
   StagedBatch batch{};
-  Matrix table{};         ///< [vocabulary, hidden], not quantized.
-  Tensor frequencies{};   ///< F32 [1, head_dim / 2]. An angle is the FP32 product position * frequency.
-  float rotary_gain = 1;  ///< Multiplies both the cosine and the sine.
-  Tensor y{};             ///< [tokens, hidden].
-  Tensor rotary{};        ///< F32 [tokens, head_dim]: the cosines, then the sines.
+  Matrix table{};  ///< [vocabulary, hidden], not quantized.
+  float multiplier = 1;
+  Tensor y{};  ///< [tokens, hidden].
 };
 
-/// sum = residual + branch, then y = sum / sqrt(mean(sum^2) + epsilon) * weight. The norm reads the rounded
-/// sum, and the quantizer the rounded y.
+/// Each row's factors for rotary position embedding (RoPE), which many layers share.
+struct RotaryFactors {
+  StagedBatch batch{};
+  Tensor frequencies{};  ///< F32 [1, head_dim / 2]. An angle is the FP32 product position * frequency.
+  float gain = 1;        ///< Multiplies both the cosine and the sine.
+  Tensor y{};            ///< F32 [tokens, head_dim]: the cosines, then the sines.
+};
+
+/// sum = residual + branch, then y = sum / sqrt(mean(sum^2) + epsilon) * weight * gain. The norm reads the
+/// rounded sum, and the quantizer the rounded y.
 struct AddNorm {
   Tensor residual{};  ///< [tokens, hidden].
   Branch branch{};    ///< Optional; without it, sum is `residual` and is not written.
@@ -34,6 +40,7 @@ struct AddNorm {
   Tensor sum{};  ///< May be `residual`.
   Tensor y{};
   QuantizedRows quantized{};  ///< Optional. Not for Scope::kTensor, which needs `QuantizeRows`.
+  float gain = 1;
 };
 
 /// Quantizes activations, by row or (giving up batch invariance) under one scale for all rows.
@@ -61,7 +68,7 @@ struct Linear {
 struct RotateAndStore {
   StagedBatch batch{};
   Tensor qkv{};         ///< [tokens, qkv_width]: queries, keys, values.
-  Tensor rotary{};      ///< From `Embed`.
+  Tensor rotary{};      ///< From `RotaryFactors`.
   Tensor query_norm{};  ///< Optional [1, head_dim]; both or neither.
   Tensor key_norm{};
   float epsilon = 0;
@@ -69,7 +76,7 @@ struct RotateAndStore {
   KvStore kv{};
 };
 
-/// Causal attention, scaled by 1 / sqrt(head_dim). The order of its sums depends on absolute positions
+/// Causal grouped-query attention (GQA). The order of its sums depends on absolute positions
 /// alone: not on slots, on paged or packed spans, or on how a sequence is cut into spans.
 struct Attention {
   StagedBatch batch{};

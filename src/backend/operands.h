@@ -76,13 +76,14 @@ struct Dispatch {
 
 /// A sum that is yet to be formed, in FP32, from zero and in this order, for each token t:
 ///   sum over slots s of routed[positions[t, s]] * weights[t, s],  then  + direct[t] * direct_weight[t].
-/// Either half may be absent; an absent weight is 1.
+/// Either half may be absent; an absent weight is 1. The whole is then multiplied by `multiplier`.
 struct Branch {
   Tensor routed{};         ///< [tokens * top_k, hidden].
   Tensor positions{};      ///< I32 [tokens, top_k], dense.
   Tensor weights{};        ///< F32 [tokens, top_k], dense.
   Tensor direct{};         ///< [tokens, hidden].
   Tensor direct_weight{};  ///< F32 [tokens, 1].
+  float multiplier = 1;
 
   HB_INLINE explicit operator bool() const { return routed || direct; }
 };

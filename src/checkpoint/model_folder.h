@@ -43,8 +43,8 @@ class FolderWeights : public WeightSource {
     Index first_element;
   };
 
-  void open_shard(const std::filesystem::path& path);
-  void resolve_tied_head();
+  void open_shard(const std::filesystem::path& path, const TensorNames& names);
+  void resolve_tied_head(const TensorNames& names);
   Location locate(const Parameter& parameter, std::size_t part, Index expert) const;
   /// Returns the tensors that make up one expert's share of a part.
   std::set<const StoredTensor*> claim(const Parameter& parameter, std::size_t part, Index expert);
@@ -59,6 +59,10 @@ class FolderWeights : public WeightSource {
   std::map<std::string, StoredMatrix> quantized_;  ///< By the name that a plain weight would have.
   std::vector<float> staging_;
 };
+
+/// Appends the tensors in which a checkpoint holds an unquantized parameter, in the order of its values.
+void list_plain_tensors(const TensorNames& names, const Parameter& parameter, const char* dtype,
+                        std::vector<TensorInfo>& tensors);
 
 /// Writes the configs and the recipe file. `quantization_config` is JSON, or empty for plain weights.
 void write_model_description(const std::filesystem::path& folder, const Model& model,

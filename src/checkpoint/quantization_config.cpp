@@ -125,9 +125,7 @@ std::optional<Recipe> stored_recipe(const fs::path& folder) {
   const ParameterTable table(read_model_config(folder));
   std::vector<bool> chosen;
   for (const Parameter& parameter : table.all) {
-    const bool can_be = parameter.role == Role::kAttention || parameter.role == Role::kExpert ||
-                        parameter.role == Role::kSharedExpert;
-    chosen.push_back(can_be && std::ranges::all_of(parameter.parts, has_codes));
+    chosen.push_back(parameter.is_linear() && std::ranges::all_of(parameter.parts, has_codes));
   }
   if (std::ranges::count(chosen, true) == 0) return std::nullopt;
   Recipe recipe = Recipe::named(config->is_mxfp8 ? "mxfp8" : "nvfp4");

@@ -12,7 +12,7 @@ constexpr const char* kModelOptVersion = "0.49.0";
 
 /// Every linear that stays in BF16, by its whole name: engines differ in the patterns that they understand.
 std::set<std::string> plain_modules(const Model& model) {
-  std::set<std::string> names = {"lm_head"};
+  std::set<std::string> names = {model.config.names.head};
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameters[id];
     if (parameter.is_vector() || is_quantized(model.precision.format(id))) continue;

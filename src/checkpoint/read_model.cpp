@@ -11,8 +11,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
-constexpr const char* kHeadName = "lm_head.weight";
 constexpr Index kStagingElements = Index{1} << 22;
 /// Anything above this rounds to infinity in BF16.
 constexpr float kLargestWeight = 0x1.fep127F;
@@ -42,12 +40,12 @@ std::set<std::string> shard_names(const fs::path& folder) {
   return names;
 }
 
-/// transformers 5 can save a layer's experts as two tensors of [experts, rows, cols].
-std::string stacked_name(const Parameter& parameter) {
-  const std::string& name = parameter.parts.front().name;
-  const std::size_t hole = name.find("{}");
-  if (hole == std::string::npos) return "";
-  return name.substr(0, hole) + (parameter.parts.size() == 2 ? "gate_up_proj" : "down_proj");
+std::string without_aliases(std::string name, const TensorNames& names) {
+  for (const auto& [alias, usual] : names.aliases) {
+    if (const std::size_t at = name.find(alias); at != std::string::npos)
+      name.replace(at, alias.size(), usual);
+  }
+  return name;
 }
 
 /// Tensors that other tools save and that play no part here, where the KV cache is never quantized.
@@ -89,8 +87,8 @@ ModelConfig read_model_config(const fs::path& folder) {
 
 FolderWeights::FolderWeights(const fs::path& folder, const Model& model) : origin_(folder.string()) {
   if (const auto config = QuantizationConfig::read(folder)) fp8_block_ = config->fp8_block;
-  for (const std::string& name : shard_names(folder)) open_shard(folder / name);
-  if (model.config.tied_head) resolve_tied_head();
+  for (const std::string& name : shard_names(folder)) open_shard(folder / name, model.config.names);
+  if (model.config.tied_head) resolve_tied_head(model.config.names);
   std::set<const StoredTensor*> used;
   for (const Parameter& parameter : model.parameters.all) {
     for (Index expert = 0; expert < parameter.experts; ++expert) {
@@ -107,22 +105,22 @@ FolderWeights::FolderWeights(const fs::path& folder, const Model& model) : origi
   }
 }
 
-void FolderWeights::open_shard(const fs::path& path) {
+void FolderWeights::open_shard(const fs::path& path, const TensorNames& names) {
   const SafetensorsFile& file = *files_.emplace_back(std::make_unique<SafetensorsFile>(path));
   for (const auto& [name, tensor] : file.tensors()) {
-    const auto [place, is_new] = entries_.emplace(name, Entry{&file, &tensor});
+    const auto [place, is_new] = entries_.emplace(without_aliases(name, names), Entry{&file, &tensor});
     if (!is_new)
       refuse(path.string(), ": tensor ", show(name), " is also in ", place->second.file->path().string());
   }
 }
 
 /// A tied pair may be saved under either name, or under both.
-void FolderWeights::resolve_tied_head() {
-  const auto head = entries_.extract(kHeadName);
+void FolderWeights::resolve_tied_head(const TensorNames& names) {
+  const auto head = entries_.extract(names.head + ".weight");
   if (head.empty()) return;
-  const auto [embedding, is_new] = entries_.emplace(kEmbeddingName, head.mapped());
+  const auto [embedding, is_new] = entries_.emplace(names.embedding + ".weight", head.mapped());
   require(is_new || have_equal_values(*embedding->second.tensor, *head.mapped().tensor), origin_,
-          ": tensor \"", kHeadName,
+          ": tensor \"", head.key(),
           "\" differs from the embedding, but config.json ties them; set \"tie_word_embeddings\" to false");
 }
 
@@ -132,8 +130,8 @@ FolderWeights::Location FolderWeights::locate(const Parameter& parameter, std::s
   std::vector<Index> shape = parameter.shape_of(parameter.parts[part]);
   Index first_row = 0;
   auto found = entries_.find(name);
-  if (const std::string stacked = stacked_name(parameter); found == entries_.end() && !stacked.empty()) {
-    found = entries_.find(stacked);
+  if (found == entries_.end() && !parameter.stacked_name.empty()) {
+    found = entries_.find(parameter.stacked_name);
     shape = {parameter.experts, parameter.rows, parameter.cols};
     first_row = expert * parameter.rows + (part == 0 ? 0 : parameter.parts[0].size);
   }

@@ -13,16 +13,24 @@ bool is_wide(const Model& model) { return model.precision.recipe().format == For
 std::vector<TensorInfo> plain_tensors(const Model& model) {
   std::vector<TensorInfo> tensors;
   for (const Parameter& parameter : model.parameters.all) {
-    for (Index expert = 0; expert < parameter.experts; ++expert) {
-      for (const Part& part : parameter.parts) {
-        tensors.push_back({part.name_for(expert), is_wide(model) ? "F32" : "BF16", parameter.shape_of(part)});
-      }
-    }
+    list_plain_tensors(model.config.names, parameter, is_wide(model) ? "F32" : "BF16", tensors);
   }
   return tensors;
 }
 
 }  // namespace
+
+void list_plain_tensors(const TensorNames& names, const Parameter& parameter, const char* dtype,
+                        std::vector<TensorInfo>& tensors) {
+  if (names.saves_stacked && !parameter.stacked_name.empty()) {
+    return tensors.push_back(
+        {parameter.stacked_name, dtype, {parameter.experts, parameter.rows, parameter.cols}});
+  }
+  for (Index expert = 0; expert < parameter.experts; ++expert) {
+    for (const Part& part : parameter.parts)
+      tensors.push_back({part.name_for(expert), dtype, parameter.shape_of(part)});
+  }
+}
 
 void write_model_description(const std::filesystem::path& folder, const Model& model,
                              const std::string& quantization_config) {

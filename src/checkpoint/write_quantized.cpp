@@ -22,14 +22,13 @@ class Exporter {
     std::vector<TensorInfo> all;
     for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
       const Parameter& parameter = model_.parameters[id];
+      if (!is_quantized(model_.precision.format(id))) {
+        list_plain_tensors(model_.config.names, parameter, "BF16", all);
+        continue;
+      }
       for (Index expert = 0; expert < parameter.experts; ++expert) {
-        for (const Part& part : parameter.parts) {
-          if (is_quantized(model_.precision.format(id))) {
-            list_quantized(all, module_of(part.name_for(expert)), part.size, parameter.cols);
-          } else {
-            all.push_back({part.name_for(expert), "BF16", parameter.shape_of(part)});
-          }
-        }
+        for (const Part& part : parameter.parts)
+          list_quantized(all, module_of(part.name_for(expert)), part.size, parameter.cols);
       }
     }
     return all;

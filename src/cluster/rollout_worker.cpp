@@ -23,8 +23,7 @@ RolloutWorker::RolloutWorker(const WorkerSpec& spec)
           plan_memory(model_, settings_, Purpose::kInference, Capacity::of(*backend_), spec.longest_prompt)),
       weights_(*backend_, model_, false),
       receiver_(*backend_, model_, weights_),
-      sampler_(*backend_, model_, weights_, plan_.engine) {
-  sampler_.limit_cache(plan_.kv_room);
+      sampler_(*backend_, model_, weights_, plan_.engine, plan_.kv_room) {
   if (spec.vocabulary > 0) sampler_.set_vocabulary(spec.vocabulary, spec.end_tokens);
   if (settings_.algorithm.replay_routes) sampler_.record_routes();
 }

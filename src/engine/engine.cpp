@@ -78,8 +78,7 @@ Engine::Engine(const Origin& origin, const Settings& settings, Purpose purpose, 
       lagging_(purpose == Purpose::kTraining && sampler_has_own_weights(model_, settings)
                    ? std::make_unique<Weights>(*backend_, model_, false)
                    : nullptr),
-      sampler_(*backend_, model_, lagging_ ? *lagging_ : weights_, plan_.engine) {
-  sampler_.limit_cache(plan_.kv_room);
+      sampler_(*backend_, model_, lagging_ ? *lagging_ : weights_, plan_.engine, plan_.kv_room) {
   if (purpose == Purpose::kTraining) {
     optimizer_.emplace(*backend_, trainer_model(), weights_, settings.optimizer, plan_.state, *source_,
                        peers);
@@ -106,6 +105,11 @@ void Engine::sync_sampler(KvOnUpdate policy) {
     lagging_->copy_from(weights_);
   }
   sampler_.refresh(policy);
+}
+
+void Engine::plan_for_serving() {
+  plan_ = plan_memory(model_, settings_, Purpose::kServing, plan_.capacity, kAssumedPromptTokens);
+  sampler_.limit_cache(plan_.kv_room);
 }
 
 void Engine::replace_weights(const Weights& other) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <numeric>
 
 #include "backend/open.h"
@@ -24,14 +23,18 @@ constexpr Index kHostBytesPerTableByte = 512;
 /// The host keeps this much for the process itself, the data and the reward workers.
 constexpr Index kHostReserve = 3 * kGib;
 
-/// How much working room a plan insists on, from most to least. Exactness is given up before room is.
-struct Comfort {
+/// The working memory that a plan sets aside before it places the optimizer's state.
+struct Headroom {
   double kv_share;  ///< Of the device.
-  int gpu_batch;
+  int gpu_batch;    ///< Tokens in a micro-batch, as is the next.
   int cpu_batch;
 };
 
-constexpr std::array kComforts = {Comfort{0.2, 16384, 1024}, Comfort{0.1, 8192, 1024}, Comfort{0, 2048, 256}};
+/// From most to least. A plan takes leaner state before it takes less headroom.
+constexpr std::array kHeadrooms = {Headroom{0.2, 16384, 1024}, Headroom{0.1, 8192, 1024},
+                                   Headroom{0, 2048, 256}};
+constexpr int kGpuPrefillTokens = 8192;
+constexpr int kCpuPrefillTokens = 512;
 
 const char* class_of(const Parameter& parameter) {
   switch (parameter.role) {
@@ -80,15 +83,16 @@ std::vector<Leanness> allowed_leanness(const Settings& all_settings) {
   return all;
 }
 
-/// One attempt, which may not fit.
-class Draft {
+/// One choice of headroom and state, which may not fit.
+class Attempt {
  public:
-  Draft(const Model& model, const Model& trainer, const Settings& settings, Purpose purpose,
-        const Capacity& capacity, int longest_prompt, std::optional<Rank> rank)
+  Attempt(const Model& model, const Model& trainer, const Settings& settings, Purpose purpose,
+          const Capacity& capacity, int longest_prompt, std::optional<Rank> rank)
       : model_(model),
         trainer_(trainer),
         settings_(settings),
         trains_(purpose == Purpose::kTraining),
+        serves_(purpose == Purpose::kServing),
         samples_(!rank),
         longest_(std::min<Index>(Index{longest_prompt} + settings.sampling.max_tokens,
                                  model.config.max_positions)),
@@ -104,17 +108,17 @@ class Draft {
                                                : sequences * round_up(longest_, kPageTokens);
   }
 
-  /// Takes the least that `comfort` allows, and moves state to the host until the device has room.
-  void squeeze(const Comfort& comfort, Leanness leanness) {
+  /// Takes the least that `headroom` allows, and moves state to the host until the device has room.
+  void take_least(const Headroom& headroom, Leanness leanness) {
     const bool is_gpu = plan_.capacity.is_gpu;
     EngineSettings& engine = plan_.engine;
-    const int batch = is_gpu ? comfort.gpu_batch : comfort.cpu_batch;
+    const int batch = is_gpu ? headroom.gpu_batch : headroom.cpu_batch;
     if (engine.micro_batch_tokens == 0) engine.micro_batch_tokens = batch;
     if (engine.prefill_tokens == 0)
-      engine.prefill_tokens = std::min(batch, Sampler::default_prefill_tokens(is_gpu));
+      engine.prefill_tokens = std::min(batch, is_gpu ? kGpuPrefillTokens : kCpuPrefillTokens);
     if (engine.recompute == Recompute::kAuto) engine.recompute = Recompute::kLayers;
     const auto share =
-        static_cast<Index>(comfort.kv_share * static_cast<double>(plan_.capacity.device_bytes)) /
+        static_cast<Index>(headroom.kv_share * static_cast<double>(plan_.capacity.device_bytes)) /
         token_bytes();
     const Index least = trains_ ? round_up(longest_, kPageTokens) : kPageTokens;
     plan_.kv_tokens =
@@ -129,7 +133,7 @@ class Draft {
   Index shortfall() const { return std::max<Index>(-device_room(), 0) + std::max<Index>(-host_room(), 0); }
 
   /// Spends what is left: up to half on saved activations, and the rest on the KV cache.
-  MemoryPlan relax() {
+  MemoryPlan spend_the_rest() {
     if (trains_ && settings_.engine.recompute == Recompute::kAuto) {
       const Index kept_free = device_room() / 2;
       for (const Recompute level : {Recompute::kNothing, Recompute::kInputs, Recompute::kLayers}) {
@@ -185,13 +189,20 @@ class Draft {
   Index runtime_bytes() const {
     const Index graphs =
         samples_ ? std::min<Index>(settings_.engine.max_sequences, Backend::kMostReplays) : 0;
-    return kRuntimeBytes + graphs * model_.config.layers() * kGraphBytes +
+    return kRuntimeBytes + graphs * model_.config.depth() * kGraphBytes +
            plan_.bytes(true) / kHostBytesPerTableByte;
   }
 
+  /// The sampler keeps each cached token's routes in host memory.
+  Index route_bytes() const {
+    return trains_ && settings_.algorithm.replay_routes
+               ? model_.config.routes_per_token() * Index{sizeof(std::int16_t)}
+               : 0;
+  }
+
+  /// What one more cached token takes of the device.
   Index token_bytes() const {
-    return 2 * size_of(model_.precision.activation_type()) * model_.config.layers() *
-           model_.config.attention.kv_width();
+    return model_.cache.token_bytes() + (plan_.capacity.is_gpu ? 0 : route_bytes());
   }
 
   /// The experts go first: they are the most bytes for each use.
@@ -236,12 +247,15 @@ class Draft {
       add(concat("weights: ", class_of(table[id])), name_of(format), published_bytes(table[id], format));
     }
     add("room for publishing", "", Weights::measure_staging(model_));
+    add("weights that a reload reads into", "",
+        serves_ ? weight_bytes(model_) + Weights::measure_staging(model_) : 0);
     if (trains_) list_training(plain);
     if (samples_) {
       add("sampler's activations", plain,
           Sampler::measure(model_, plan_.engine, plan_.kv_tokens / kPageTokens) -
-              plan_.kv_tokens * token_bytes());
-      add("KV cache", plain, plan_.kv_tokens * token_bytes());
+              plan_.kv_tokens * model_.cache.token_bytes());
+      add("KV cache", plain, plan_.kv_tokens * model_.cache.token_bytes());
+      add("routes to replay", "", plan_.kv_tokens * route_bytes(), is_gpu);
     }
     add("CUDA context and scratch", "", is_gpu ? runtime_bytes() : 0);
   }
@@ -270,7 +284,8 @@ class Draft {
     }
     const auto scorer_bytes = [&](bool for_backward) {
       return Scorer::measure(trainer_, plan_.engine, plan_.capacity.is_gpu, for_backward,
-                             rollouts_ * longest_, longest_);
+                             for_backward && settings_.algorithm.replay_routes, rollouts_ * longest_,
+                             longest_);
     };
     add("trainer's activations", plain, scorer_bytes(true) + (has_reference() ? scorer_bytes(false) : 0));
   }
@@ -279,6 +294,7 @@ class Draft {
   const Model& trainer_;
   const Settings& settings_;
   bool trains_;
+  bool serves_;
   bool samples_;
   Index longest_;
   Index rollouts_;
@@ -302,6 +318,7 @@ Index MemoryPlan::bytes(bool on_host) const {
 
 MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose purpose, Capacity capacity,
                        int longest_prompt, std::optional<Rank> rank) {
+  if (capacity.is_gpu) model.config.check_gpu_shapes();
   const auto cap = [](Index bytes, double gib) {
     return gib > 0 ? std::min(bytes, static_cast<Index>(gib * kGib)) : bytes;
   };
@@ -309,47 +326,45 @@ MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose pur
   capacity.host_bytes =
       cap(std::max<Index>(capacity.host_bytes - kHostReserve, 0), settings.engine.host_memory_gib);
   const Model trainer = purpose == Purpose::kTraining ? model.for_trainer() : model;
-  const auto attempt = [&](const Comfort& comfort, Leanness leanness) {
-    Draft draft(model, trainer, settings, purpose, capacity, longest_prompt, rank);
-    draft.squeeze(comfort, leanness);
-    return draft;
+  const auto attempt = [&](const Headroom& headroom, Leanness leanness) {
+    Attempt tried(model, trainer, settings, purpose, capacity, longest_prompt, rank);
+    tried.take_least(headroom, leanness);
+    return tried;
   };
   const std::vector<Leanness> choices = allowed_leanness(settings);
-  for (const Comfort& comfort : kComforts) {
+  for (const Headroom& headroom : kHeadrooms) {
     for (const Leanness leanness : choices) {
-      if (Draft draft = attempt(comfort, leanness); draft.shortfall() == 0) return draft.relax();
+      if (Attempt tried = attempt(headroom, leanness); tried.shortfall() == 0) return tried.spend_the_rest();
     }
   }
-  attempt(kComforts.back(), choices.back()).refuse_with_advice();
+  attempt(kHeadrooms.back(), choices.back()).refuse_with_advice();
 }
 
 bool sampler_has_own_weights(const Model& model, const Settings& settings) {
   return model.trainer_differs() || settings.rl.sync_every > 1;
 }
 
-Index weight_bytes(const Model& model) {
+Index weight_bytes(const Model& model, std::optional<int> only_layer) {
   Index bytes = 0;
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
-    bytes += published_bytes(model.parameters[id], model.precision.format(id));
+    const Parameter& parameter = model.parameters[id];
+    if (!only_layer || only_layer == parameter.layer)
+      bytes += published_bytes(parameter, model.precision.format(id));
   }
   return bytes;
 }
 
 double decode_speedup(const Model& model, Index batch, Index context) {
-  const ModelConfig& config = model.config;
-  const auto kv = static_cast<double>(4 * batch * context * config.layers() * config.attention.kv_width());
-  double own = kv;
-  double plain = kv;
-  for (ParameterId id = 0; id < model.parameters.size(); ++id) {
-    const Parameter& parameter = model.parameters[id];
-    if (parameter.role == Role::kEmbedding && !config.tied_head) continue;
-    const double hit = parameter.experts > 1
-                           ? 1 - std::pow(1 - static_cast<double>(config.top_k) / config.experts, batch)
-                           : 1;
-    own += hit * static_cast<double>(published_bytes(parameter, model.precision.format(id)));
-    plain += hit * static_cast<double>(published_bytes(parameter, Format::kBf16));
-  }
-  return plain / own;
+  const auto step_bytes = [&](const Model& any) {
+    auto bytes = static_cast<double>(batch * context * any.cache.token_bytes());
+    for (ParameterId id = 0; id < any.parameters.size(); ++id) {
+      if (!any.parameters.is_multiplied(id)) continue;
+      bytes += any.parameters[id].share_read(static_cast<double>(batch)) *
+               static_cast<double>(published_bytes(any.parameters[id], any.precision.format(id)));
+    }
+    return bytes;
+  };
+  return step_bytes({model.config, Recipe::named("bf16")}) / step_bytes(model);
 }
 
 }  // namespace halfbyte

@@ -1,6 +1,7 @@
 #pragma once
 
-// The memory plan: a pure function of a model, its settings and two sizes. It needs no device and no weights.
+// The memory plan: a pure function of a model, its settings and two sizes. It needs no device and no weights,
+// and nothing else chooses a size.
 
 #include <optional>
 #include <string>
@@ -10,7 +11,8 @@
 
 namespace halfbyte {
 
-enum class Purpose : std::uint8_t { kInference, kTraining };
+/// kServing is inference with a spare set of weights, into which new ones load.
+enum class Purpose : std::uint8_t { kInference, kServing, kTraining };
 
 /// What the plan assumes of a prompt when it is not told.
 inline constexpr int kAssumedPromptTokens = 1024;
@@ -42,7 +44,8 @@ struct MemoryPlan {
   std::vector<PlanLine> lines;
 };
 
-/// The most exact plan that fits. Refuses, with the shortfall and the settings that would help, if none does.
+/// The most exact plan that fits. Refuses, with the shortfall and the settings that would help, if none does;
+/// and, for a GPU, a shape that its kernels cannot run.
 /// With `rank` it is the plan of one of a cluster's trainers, which has a share of the state and no sampler.
 MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose purpose, Capacity capacity,
                        int longest_prompt, std::optional<Rank> rank = {});
@@ -50,8 +53,8 @@ MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose pur
 /// In training: whether the sampler cannot read the trainer's, as it skips updates or has another format.
 bool sampler_has_own_weights(const Model& model, const Settings& settings);
 
-/// The size of a model's published weights, as the sampler holds them.
-Index weight_bytes(const Model& model);
+/// The size of a model's published weights, or of one layer's, as the sampler holds them.
+Index weight_bytes(const Model& model, std::optional<int> only_layer = {});
 
 /// The bytes that a decode step reads under BF16, over those under the model's recipe, at even routing.
 double decode_speedup(const Model& model, Index batch, Index context);

@@ -20,29 +20,32 @@ constexpr int kDrawnTokens = 16;
 /// In nats. A few flipped codes stay far below it, and a wrong product goes far above.
 constexpr double kMostMeanGap = 0.1;
 
-struct Subject {
-  Subject(Backend& backend, const Model& model)
-      : weights(backend, model, false), scorer(backend, model, weights, {}) {
+struct TinyModel {
+  TinyModel(Backend& backend, const Model& model)
+      : plan(plan_memory(model, {}, Purpose::kInference, Capacity::of(backend), kPromptTokens)),
+        weights(backend, model, false),
+        scorer(backend, model, weights, plan.engine) {
     RandomWeights source(model.config, 0);
     weights.load(source);
   }
 
+  MemoryPlan plan;
   Weights weights;
   Scorer scorer;
 };
 
 void check_recipe(Backend& backend, Backend& cpu, const char* recipe) {
   const Model model(ModelConfig::parse(kConfig, "the self-check's model"), Recipe::named(recipe));
-  Subject subject(backend, model);
-  Sampler sampler(backend, model, subject.weights, {});
+  TinyModel tiny(backend, model);
+  Sampler sampler(backend, model, tiny.weights, tiny.plan.engine, tiny.plan.kv_room);
   Request request{
       .prompt = {}, .keys = {RandomKey(0), RandomKey(1)}, .sampling = {.max_tokens = kDrawnTokens}};
   for (Token token = 0; token < kPromptTokens; ++token) request.prompt.push_back(token);
   sampler.reserve(2, kPromptTokens + kDrawnTokens);
   const SampleId first = sampler.submit(request);
   const std::vector<Rollout> rollouts = {sampler.complete(first), sampler.complete(first + 1)};
-  const std::vector<Scores> own = subject.scorer.score(addresses_of(rollouts), 1);
-  const std::vector<Scores> expected = Subject(cpu, model).scorer.score(addresses_of(rollouts), 1);
+  const std::vector<Scores> own = tiny.scorer.score(addresses_of(rollouts), 1);
+  const std::vector<Scores> expected = TinyModel(cpu, model).scorer.score(addresses_of(rollouts), 1);
   const auto refuse_unless = [&](bool holds, const char* fault) {
     require(holds, backend.description(), " failed the self-check under ", recipe, ": ", fault,
             ". Halfbyte has not been run on this kind of GPU; please report it, and use --device cpu");

@@ -79,7 +79,7 @@ std::vector<Drift> activation_drifts(Engine& engine, const Samples& samples,
     recipe.activation_scope = scope;
     recipe.four_over_six.enabled = false;
     const Model model(engine.model().config, recipe);
-    Scorer scorer(engine.backend(), model, engine.weights(), engine.settings().engine);
+    Scorer scorer(engine.backend(), model, engine.weights(), engine.plan().engine);
     scorer.filter_inputs(std::move(filter));
     return samples.drift(serving, scorer);
   };
@@ -102,7 +102,7 @@ std::optional<Samples> use_policy(const Origin& origin, const Settings& settings
   if (!options.prompts.empty()) {
     samples.emplace(engine, options);
     if (settings.recipe.format == Format::kNvfp4) {
-      input_amax = calibrate(engine.backend(), engine.model(), engine.weights(), settings.engine,
+      input_amax = calibrate(engine.backend(), engine.model(), engine.weights(), engine.plan().engine,
                              addresses_of(samples->calibration));
     }
     report.measured_tokens = static_cast<Index>(samples->tokens());

@@ -3,10 +3,11 @@
 // The buffers of a forward and a backward pass, sized for the most rows that a batch may have.
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "backend/arena.h"
-#include "model/precision.h"
+#include "model/model.h"
 
 namespace halfbyte {
 
@@ -58,13 +59,14 @@ struct Activations {
     Keep keep = Keep::kNothing;
     Index cache_slots = 0;  ///< Each layer's KV cache, for paged batches; 0 for packed ones.
     bool replay_routes = false;
+    std::optional<int> only_layer{};  ///< With Keep::kEverything: no other layer has buffers.
   };
 
   Activations() = default;
   Activations(Arena& arena, const Model& model, const Sizes& wanted);
 
   Sizes sizes;
-  Tensor rotary;
+  std::vector<Tensor> rotaries;
   std::vector<LayerActivations> layers;
   Tensor output;  ///< The residual stream after the last layer.
   Tensor normed;  ///< The head's input.
@@ -81,6 +83,7 @@ struct LayerGradients {
   LayerGradients() = default;
   LayerGradients(Arena& arena, const Model& model, Index rows);
 
+  Tensor branch;  ///< Of a block's output, where a multiplier sets it apart from the residual stream's.
   Tensor attended;
   Tensor qkv;
   Tensor router_logits;

@@ -1,5 +1,6 @@
 #include "model/parameters.h"
 
+#include <cmath>
 #include <utility>
 
 #include "core/check.h"
@@ -10,11 +11,11 @@ namespace {
 /// Adds the parameters of one layer, or those outside the layers.
 class Builder {
  public:
-  Builder(std::vector<Parameter>& all, int layer)
+  Builder(std::vector<Parameter>& all, const TensorNames& names, int layer)
       : all_(all),
         layer_(layer),
         ours_(layer < 0 ? "" : concat("layers.", layer, ".")),
-        theirs_(layer < 0 ? "" : "model." + ours_) {}
+        theirs_(layer < 0 ? "" : concat(names.layers, ".", layer, ".")) {}
 
   ParameterId matrix(const std::string& name, Role role, Index cols, std::vector<Part> modules,
                      Index experts = 1) {
@@ -32,11 +33,20 @@ class Builder {
             biased ? vector(name + "_bias", Role::kBias, modules) : kAbsent};
   }
 
-  MlpIds mlp(const std::string& name, const std::string& module, Role role, Index hidden, Index width,
+  MlpIds mlp(const std::string& name, const MlpNames& names, Role role, Index hidden, Index width,
              Index experts = 1) {
-    return {{matrix(name + ".gate_up", role, hidden,
-                    {{module + ".gate_proj", width}, {module + ".up_proj", width}}, experts)},
-            {matrix(name + ".down", role, width, {{module + ".down_proj", hidden}}, experts)}};
+    return {{matrix(name + ".gate_up", role, hidden, {{names.gate, width}, {names.up, width}}, experts)},
+            {matrix(name + ".down", role, width, {{names.down, hidden}}, experts)}};
+  }
+
+  MlpIds experts(const TensorNames& names, Index hidden, const MlpSpec& spec) {
+    const MlpIds ids = mlp("experts", names.expert, Role::kExpert, hidden, spec.expert_width, spec.experts);
+    Parameter& gate_up = all_[ids.gate_up.weight];
+    Parameter& down = all_[ids.down.weight];
+    gate_up.stacked_name = theirs_ + names.stacked_gate_up;
+    down.stacked_name = theirs_ + names.stacked_down;
+    gate_up.active_experts = down.active_experts = spec.top_k;
+    return ids;
   }
 
  private:
@@ -61,35 +71,32 @@ class Builder {
   std::string theirs_;
 };
 
-LayerIds add_layer(Builder add, const ModelConfig& config, bool sparse) {
-  const AttentionShape& shape = config.attention;
-  const Index hidden = config.hidden;
+LayerIds add_layer(Builder add, const TensorNames& names, Index hidden, const LayerSpec& spec) {
+  const AttentionShape& shape = spec.attention.shape;
+  const MlpSpec& mlp = spec.mlp;
   LayerIds ids;
-  ids.attention_norm = add.vector("attention_norm", Role::kNorm, {{"input_layernorm", hidden}});
-  ids.qkv = add.projection("qkv", hidden,
-                           {{"self_attn.q_proj", shape.query_width()},
-                            {"self_attn.k_proj", shape.kv_width()},
-                            {"self_attn.v_proj", shape.kv_width()}},
-                           config.qkv_bias);
-  if (config.head_norms) {
-    ids.query_norm = add.vector("query_norm", Role::kNorm, {{"self_attn.q_norm", shape.head_dim}});
-    ids.key_norm = add.vector("key_norm", Role::kNorm, {{"self_attn.k_norm", shape.head_dim}});
+  ids.attention_norm = add.vector("attention_norm", Role::kNorm, {{names.attention_norm, hidden}});
+  ids.qkv = add.projection(
+      "qkv", hidden,
+      {{names.query, shape.query_width()}, {names.key, shape.kv_width()}, {names.value, shape.kv_width()}},
+      spec.attention.qkv_bias);
+  if (spec.attention.head_norms) {
+    ids.query_norm = add.vector("query_norm", Role::kNorm, {{names.query_norm, shape.head_dim}});
+    ids.key_norm = add.vector("key_norm", Role::kNorm, {{names.key_norm, shape.head_dim}});
   }
   ids.output =
-      add.projection("output", shape.query_width(), {{"self_attn.o_proj", hidden}}, config.output_bias);
-  ids.mlp_norm = add.vector("mlp_norm", Role::kNorm, {{"post_attention_layernorm", hidden}});
-  if (!sparse) {
-    ids.direct = add.mlp("mlp", "mlp", Role::kExpert, hidden, config.dense_width);
+      add.projection("output", shape.query_width(), {{names.output, hidden}}, spec.attention.output_bias);
+  ids.mlp_norm = add.vector("mlp_norm", Role::kNorm, {{names.mlp_norm, hidden}});
+  if (!mlp.is_sparse()) {
+    ids.direct = add.mlp("mlp", names.mlp, Role::kExpert, hidden, mlp.width);
     return ids;
   }
-  std::vector<Part> gates = {{"mlp.gate", config.experts}};
-  if (config.shared_width > 0) gates.push_back({"mlp.shared_expert_gate", 1});
+  std::vector<Part> gates = {{names.router, mlp.experts}};
+  if (mlp.has_shared_expert()) gates.push_back({names.shared_expert_gate, 1});
   ids.router = {add.matrix("router", Role::kRouter, hidden, gates)};
-  ids.routed =
-      add.mlp("experts", "mlp.experts.{}", Role::kExpert, hidden, config.expert_width, config.experts);
-  if (config.shared_width > 0) {
-    ids.direct = add.mlp("shared", "mlp.shared_expert", Role::kSharedExpert, hidden, config.shared_width);
-  }
+  ids.routed = add.experts(names, hidden, mlp);
+  if (mlp.has_shared_expert())
+    ids.direct = add.mlp("shared", names.shared_expert, Role::kSharedExpert, hidden, mlp.width);
   return ids;
 }
 
@@ -104,17 +111,22 @@ std::vector<Index> Parameter::shape_of(const Part& part) const {
   return is_vector() ? std::vector<Index>{part.size} : std::vector<Index>{part.size, cols};
 }
 
+double Parameter::share_read(double tokens) const {
+  return 1 - std::pow(1 - active_experts / static_cast<double>(experts), tokens);
+}
+
 ParameterTable::ParameterTable(const ModelConfig& config) {
-  Builder add(all, -1);
+  const TensorNames& names = config.names;
+  Builder add(all, names, kNoLayer);
   embedding =
-      add.matrix("embedding", Role::kEmbedding, config.hidden, {{"model.embed_tokens", config.vocabulary}});
-  for (int layer = 0; layer < config.layers(); ++layer) {
-    layers.push_back(add_layer(Builder(all, layer), config, config.sparse[layer]));
+      add.matrix("embedding", Role::kEmbedding, config.hidden, {{names.embedding, config.vocabulary}});
+  for (int layer = 0; layer < config.depth(); ++layer) {
+    layers.push_back(add_layer(Builder(all, names, layer), names, config.hidden, config.layers[layer]));
   }
-  final_norm = add.vector("final_norm", Role::kNorm, {{"model.norm", config.hidden}});
+  final_norm = add.vector("final_norm", Role::kNorm, {{names.final_norm, config.hidden}});
   head.weight = config.tied_head
                     ? embedding
-                    : add.matrix("head", Role::kHead, config.hidden, {{"lm_head", config.vocabulary}});
+                    : add.matrix("head", Role::kHead, config.hidden, {{names.head, config.vocabulary}});
 }
 
 }  // namespace halfbyte

@@ -21,6 +21,9 @@ enum class Role : std::uint8_t {
   kSharedExpert,
 };
 
+/// The layer of the embedding, the final norm and the head.
+inline constexpr int kNoLayer = -1;
+
 /// One of the checkpoint's tensors within a parameter.
 struct Part {
   std::string name;  ///< Hugging Face's name, with "{}" where an expert's number goes.
@@ -33,13 +36,22 @@ struct Part {
 struct Parameter {
   std::string name;  ///< Ours, which keys saved training state: it must never change.
   Role role = Role::kNorm;
-  int layer = -1;
+  int layer = kNoLayer;
   Index experts = 1;
   Index rows = 0;
   Index cols = 0;
   std::vector<Part> parts;
+  std::string stacked_name{};  ///< For routed experts: the tensor in which a checkpoint may hold them all.
+  int active_experts = 1;      ///< How many of them a token takes.
+  bool is_trainable = true;    ///< A frozen parameter has no master, gradient or optimizer state.
 
   bool is_vector() const { return role == Role::kNorm || role == Role::kBias; }
+  /// Whether a recipe can quantize it.
+  bool is_linear() const {
+    return role == Role::kAttention || role == Role::kExpert || role == Role::kSharedExpert;
+  }
+  /// The chance that a batch reads a given one of its experts, at even routing.
+  double share_read(double tokens) const;
   Index size() const { return experts * rows * cols; }
   std::vector<Index> shape_of(const Part& part) const;
 };
@@ -76,6 +88,10 @@ struct ParameterTable {
   explicit ParameterTable(const ModelConfig& config);
 
   const Parameter& operator[](ParameterId id) const { return all[id]; }
+  /// Whether a forward pass multiplies by it: an untied embedding is only looked up.
+  bool is_multiplied(ParameterId id) const {
+    return !all[id].is_vector() && (id != embedding || id == head.weight);
+  }
   ParameterId size() const { return static_cast<ParameterId>(all.size()); }
 
   std::vector<Parameter> all;

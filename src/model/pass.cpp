@@ -5,6 +5,18 @@
 namespace halfbyte {
 namespace {
 
+/// The logits' multiplier is applied to the head's input, by the final norm.
+struct NormSpec {
+  NormSpec(const Model& model, ParameterId weight) {
+    const int layer = model.parameters[weight].layer;
+    epsilon = layer == kNoLayer ? model.config.final_norm_epsilon : model.config.layers[layer].norm_epsilon;
+    gain = layer == kNoLayer ? model.config.logit_multiplier : 1;
+  }
+
+  float epsilon;
+  float gain;
+};
+
 /// Each product has its operands quantized along its own sum. The weights came so from `publish`.
 void run_quantized(const BackwardPass& pass, const LinearBackward& op) {
   const Recipe& recipe = pass.model.precision.recipe();
@@ -54,19 +66,31 @@ void Pass::quantize(const LinearInput& input) const {
 
 void Pass::add_norm(const Tensor& residual, const Branch& branch, const Tensor& sum, ParameterId weight,
                     const LinearInput& output) const {
+  const NormSpec norm(model, weight);
   produce(AddNorm{.residual = residual.top(tokens()),
                   .branch = branch,
                   .weight = weights.vector(weight),
-                  .epsilon = model.config.norm_epsilon,
-                  .sum = sum.top(tokens())},
+                  .epsilon = norm.epsilon,
+                  .sum = sum.top(tokens()),
+                  .gain = norm.gain},
           output);
 }
 
-void BackwardPass::norm_backward(const Branch& d_y, const Tensor& sum, ParameterId weight) const {
+Tensor BackwardPass::d_branch(const LayerSpec& layer) const {
+  if (layer.residual_multiplier == 1) return d_residual;
+  const Tensor scaled = d.branch.top(tokens());
+  backend.run(BranchBackward{
+      d_residual, {.direct = d_residual, .multiplier = layer.residual_multiplier}, {.direct = scaled}});
+  return scaled;
+}
+
+void BackwardPass::norm_backward(Branch d_y, const Tensor& sum, ParameterId weight) const {
+  const NormSpec norm(model, weight);
+  d_y.multiplier = norm.gain;
   backend.run(NormBackward{.d_y = d_y,
                            .sum = sum.top(tokens()),
                            .weight = weights.vector(weight),
-                           .epsilon = model.config.norm_epsilon,
+                           .epsilon = norm.epsilon,
                            .d_sum = d_residual,
                            .d_weight = gradient(weight)});
 }

@@ -59,7 +59,9 @@ struct BackwardPass : Pass {
 
   Tensor gradient(ParameterId id) const { return id == kAbsent ? Tensor{} : parameter_gradients[id]; }
 
-  void norm_backward(const Branch& d_y, const Tensor& sum, ParameterId weight) const;
+  /// The gradient of a dense block's output.
+  Tensor d_branch(const LayerSpec& layer) const;
+  void norm_backward(Branch d_y, const Tensor& sum, ParameterId weight) const;
   void linear_backward(const LinearIds& ids, const LinearInput& x, const Tensor& d_y, const Tensor& d_x,
                        const RowMap& map = {}, bool add_to_x = false) const;
 };

@@ -7,7 +7,6 @@
 
 #include "core/check.h"
 #include "formats/format.h"
-#include "settings/checks.h"
 
 namespace halfbyte {
 namespace {
@@ -105,12 +104,6 @@ BackwardMode PrecisionPlan::backward(ParameterId id) const {
 bool PrecisionPlan::has_backward_copy(ParameterId id) const {
   return backward(id) == BackwardMode::kHighPrecision ||
          (backward(id) == BackwardMode::kQuantized && !has_square_blocks(id));
-}
-
-Model Model::for_trainer() const { return {config, trainer_recipe(precision.recipe())}; }
-
-bool Model::trainer_differs() const {
-  return trainer_recipe(precision.recipe()).format != precision.recipe().format;
 }
 
 }  // namespace halfbyte

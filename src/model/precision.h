@@ -32,18 +32,4 @@ class PrecisionPlan {
   std::vector<Format> formats_;
 };
 
-/// A model without its weights.
-struct Model {
-  Model(ModelConfig model_config, const Recipe& recipe)
-      : config(std::move(model_config)), parameters(config), precision(recipe, parameters) {}
-
-  /// The same model as its trainer runs it, which is another only under `Recipe::trainer_format`.
-  Model for_trainer() const;
-  bool trainer_differs() const;
-
-  ModelConfig config;
-  ParameterTable parameters;
-  PrecisionPlan precision;
-};
-
 }  // namespace halfbyte

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "model/family.h"
+
 namespace halfbyte {
 namespace {
 
@@ -17,12 +19,12 @@ void stretch(float& frequency, double factor, double share) {
 }
 
 /// Llama 3 leaves alone the waves that turn often within the original context, and stretches the slow ones.
-void scale_as_llama3(const ConfigFields& scaling, double original, ModelConfig& config) {
+void scale_as_llama3(const ConfigFields& scaling, double original, RotarySpec& rotary) {
   const double factor = scaling.positive("factor");
   const double low = scaling.positive("low_freq_factor");
   const double high = scaling.positive("high_freq_factor");
   if (high <= low) scaling.reject("high_freq_factor", "it must be above \"low_freq_factor\"");
-  for (float& frequency : config.rotary_frequencies) {
+  for (float& frequency : rotary.frequencies) {
     stretch(frequency, factor, (high - original * frequency / kTurn) / (high - low));
   }
 }
@@ -36,9 +38,9 @@ double yarn_gain(const ConfigFields& scaling, double factor) {
 }
 
 /// YaRN (Peng et al.) does the same with a ramp over the pairs' indices, and sharpens attention.
-void scale_as_yarn(const ConfigFields& scaling, double original, double theta, ModelConfig& config) {
-  const double factor = scaling.positive("factor", config.max_positions / original);
-  const double width = config.attention.head_dim;
+void scale_as_yarn(const ConfigFields& scaling, double original, double factor, double theta,
+                   RotarySpec& rotary) {
+  const auto width = static_cast<double>(2 * rotary.frequencies.size());
   const auto pair_that_turns = [&](double times) {
     return width * std::log(original / (times * kTurn)) / (2 * std::log(theta));
   };
@@ -51,17 +53,15 @@ void scale_as_yarn(const ConfigFields& scaling, double original, double theta, M
   low = std::max(low, 0.0);
   high = std::min(high, width - 1);
   const double ramp = high == low ? 0.001 : high - low;
-  for (int pair = 0; float& frequency : config.rotary_frequencies) {
+  for (int pair = 0; float& frequency : rotary.frequencies) {
     stretch(frequency, factor, (pair++ - low) / ramp);
   }
-  config.rotary_gain = static_cast<float>(yarn_gain(scaling, factor));
-  config.max_positions =
-      std::max(config.max_positions, static_cast<int>(std::min(original * factor, 0x1p24)));
+  rotary.gain = static_cast<float>(yarn_gain(scaling, factor));
 }
 
 }  // namespace
 
-void read_rotary(const ConfigFields& fields, ModelConfig& config) {
+RotarySpec read_rotary(const ConfigFields& fields, int head_dim, double default_theta, int& max_positions) {
   // transformers 4 writes "rope_theta" and "rope_scaling"; 5 puts both into "rope_parameters". A
   // "rope_scaling" added by hand to the latter wins there too.
   const auto section = [&](const char* key, const ConfigFields& otherwise) {
@@ -74,30 +74,35 @@ void read_rotary(const ConfigFields& fields, ModelConfig& config) {
       place->reject("partial_rotary_factor", "only 1 is supported");
     }
   }
-  const double theta =
-      scaling.positive("rope_theta", fields.positive("rope_theta", parameters.positive("rope_theta", 10000)));
+  const double theta = scaling.positive(
+      "rope_theta", fields.positive("rope_theta", parameters.positive("rope_theta", default_theta)));
   require(theta > 1, fields.origin(), ": \"rope_theta\" is ", theta, "; it must be above 1");
 
   // In FP32, as transformers does it: at long positions the last bit of a frequency shows.
-  const int width = config.attention.head_dim;
-  for (int index = 0; index < width; index += 2) {
-    const float exponent = static_cast<float>(index) / static_cast<float>(width);
-    config.rotary_frequencies.push_back(1.0F / static_cast<float>(std::pow(theta, exponent)));
+  RotarySpec rotary;
+  for (int index = 0; index < head_dim; index += 2) {
+    const float exponent = static_cast<float>(index) / static_cast<float>(head_dim);
+    rotary.frequencies.push_back(1.0F / static_cast<float>(std::pow(theta, exponent)));
   }
 
   const char* type_key = scaling.has("rope_type") ? "rope_type" : "type";
   const std::string type = scaling.text(type_key, "default");
-  const double original =
-      fields.positive(kOriginalLength, scaling.positive(kOriginalLength, config.max_positions));
+  const double original = fields.positive(kOriginalLength, scaling.positive(kOriginalLength, max_positions));
+  double reach = 0;
   if (type == "linear") {
-    for (float& frequency : config.rotary_frequencies) stretch(frequency, scaling.positive("factor"), 1);
+    reach = original * scaling.positive("factor");
+    for (float& frequency : rotary.frequencies) stretch(frequency, scaling.positive("factor"), 1);
   } else if (type == "llama3") {
-    scale_as_llama3(scaling, original, config);
+    scale_as_llama3(scaling, original, rotary);
   } else if (type == "yarn") {
-    scale_as_yarn(scaling, original, theta, config);
+    const double factor = scaling.positive("factor", max_positions / original);
+    reach = original * factor;
+    scale_as_yarn(scaling, original, factor, theta, rotary);
   } else if (type != "default") {
     scaling.reject(type_key, "the supported kinds are default, linear, llama3 and yarn");
   }
+  max_positions = static_cast<int>(std::clamp<double>(reach, max_positions, kMaxPositions));
+  return rotary;
 }
 
 }  // namespace halfbyte

@@ -1,6 +1,6 @@
 #include "model/transformer.h"
 
-#include "model/blocks.h"
+#include "model/layers/blocks.h"
 
 namespace halfbyte {
 namespace {
@@ -24,18 +24,27 @@ HeadBuffers::HeadBuffers(Arena& arena, const Model& model, Index rows, bool for_
   d_input = arena.take_rows("gradient.head_input", type, rows, model.config.hidden);
 }
 
+void embed(const Pass& pass, const Tensor& y) {
+  pass.backend.run(Embed{pass.batch, pass.weights.matrix(pass.model.parameters.embedding),
+                         pass.model.config.embedding_multiplier, y.top(pass.tokens())});
+}
+
+void fill_rotaries(const Pass& pass) {
+  for (std::size_t index = 0; index < pass.activations.rotaries.size(); ++index) {
+    pass.backend.run(RotaryFactors{pass.batch, pass.weights.rotary_frequencies(index),
+                                   pass.model.config.rotaries[index].gain,
+                                   pass.activations.rotaries[index].top(pass.tokens())});
+  }
+}
+
 void forward(const Pass& pass) {
   const Activations& activations = pass.activations;
   const ParameterTable& ids = pass.model.parameters;
   Tensor residual = activations.layers.front().input;
-  pass.backend.run(Embed{.batch = pass.batch,
-                         .table = pass.weights.matrix(ids.embedding),
-                         .frequencies = pass.weights.rotary_frequencies(),
-                         .rotary_gain = pass.model.config.rotary_gain,
-                         .y = residual.top(pass.tokens()),
-                         .rotary = activations.rotary.top(pass.tokens())});
+  embed(pass, residual);
+  fill_rotaries(pass);
   Branch pending;
-  for (int layer = 0; layer < pass.model.config.layers(); ++layer) {
+  for (int layer = 0; layer < pass.model.config.depth(); ++layer) {
     pending = layer_forward(pass, layer, residual, pending);
     residual = activations.layers[layer].middle;
   }
@@ -62,7 +71,7 @@ void backward(const BackwardPass& pass, const Tensor& order, const Tensor& sorte
   const ParameterTable& ids = pass.model.parameters;
   pass.backend.zero(pass.d_residual.data, pass.d_residual.bytes());
   pass.norm_backward({.direct = pass.d_normed}, activations.output, ids.final_norm);
-  const int last = pass.model.config.layers() - 1;
+  const int last = pass.model.config.depth() - 1;
   for (int layer = last; layer >= 0; --layer) {
     if (activations.sizes.keep == Keep::kLayerInputs && layer != last) {
       layer_forward(pass, layer, activations.layers[layer].input, {});
@@ -70,7 +79,10 @@ void backward(const BackwardPass& pass, const Tensor& order, const Tensor& sorte
     mlp_backward(pass, layer);
     attention_backward(pass, layer);
   }
-  pass.backend.run(ScatterAdd{pass.d_residual, order, sorted_tokens, pass.gradient(ids.embedding)});
+  if (const Tensor d_table = pass.gradient(ids.embedding)) {
+    pass.backend.run(
+        ScatterAdd{pass.d_residual, order, sorted_tokens, d_table, pass.model.config.embedding_multiplier});
+  }
 }
 
 }  // namespace halfbyte

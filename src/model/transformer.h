@@ -23,6 +23,10 @@ struct HeadBuffers {
 /// From tokens to the final norm's output.
 void forward(const Pass& pass);
 
+// Its first two steps, for those who run a layer at a time.
+void embed(const Pass& pass, const Tensor& y);
+void fill_rotaries(const Pass& pass);
+
 /// Answers the queries in `head` about `rows`, a slice of the batch's head rows.
 void head_forward(const Pass& pass, const HeadBuffers& head, const Tensor& rows, Index drawable);
 

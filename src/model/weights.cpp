@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <numeric>
 
 #include "core/check.h"
 
@@ -52,24 +51,33 @@ Index Weights::measure_staging(const Model& model) {
   return Arena::measure([&](Arena& arena) { const Staging staging(arena, model); });
 }
 
-Weights::Weights(Backend& backend, const Model& model, bool for_backward) : backend_(backend), model_(model) {
+Weights::Weights(Backend& backend, const Model& model, bool for_backward, std::optional<int> only_layer)
+    : backend_(backend), model_(model) {
+  for (ParameterId id = 0; id < model.parameters.size(); ++id) {
+    if (!only_layer || only_layer == model.parameters[id].layer) held_.push_back(id);
+  }
   arena_.build(
       backend, [&](Arena& arena) { lay_out(arena, for_backward); }, "the weights",
       "use a smaller model, or a recipe that quantizes more of it");
   staging_arena_.build(
       backend, [&](Arena& arena) { staging_ = Staging(arena, model); }, "publishing", "use a smaller model");
-  upload<float>(backend, rotary_frequencies_.data, model.config.rotary_frequencies);
+  for (std::size_t index = 0; index < rotary_frequencies_.size(); ++index) {
+    upload<float>(backend, rotary_frequencies_[index].data, model.config.rotaries[index].frequencies);
+  }
 }
 
 void Weights::lay_out(Arena& arena, bool for_backward) {
   const ParameterTable& table = model_.parameters;
   views_.assign(table.size(), {});
-  rotary_frequencies_ = arena.take("rotary", DType::kF32, 1, std::ssize(model_.config.rotary_frequencies));
+  rotary_frequencies_.clear();
+  for (const RotarySpec& rotary : model_.config.rotaries) {
+    rotary_frequencies_.push_back(arena.take("rotary", DType::kF32, 1, std::ssize(rotary.frequencies)));
+  }
   const auto take = [&](ParameterId id, const char* suffix, Format format) {
     return arena.take_matrix(table[id].name + suffix, format, table[id].experts, table[id].rows,
                              table[id].cols);
   };
-  for (ParameterId id = 0; id < table.size(); ++id) {
+  for (const ParameterId id : held_) {
     if (table[id].is_vector()) {
       views_[id].vector = arena.take(table[id].name, DType::kF32, 1, table[id].cols);
     } else {
@@ -77,8 +85,9 @@ void Weights::lay_out(Arena& arena, bool for_backward) {
     }
   }
   // Last, so that weights without them are a prefix of weights with them.
-  for (ParameterId id = 0; id < table.size() && for_backward; ++id) {
-    if (model_.precision.has_backward_copy(id)) views_[id].plain = take(id, ".plain", Format::kBf16);
+  for (const ParameterId id : held_) {
+    if (for_backward && model_.precision.has_backward_copy(id))
+      views_[id].plain = take(id, ".plain", Format::kBf16);
   }
 }
 
@@ -131,8 +140,7 @@ void Weights::pack_columns(const Tensor& master, Format format, const Matrix& to
 void Weights::load(WeightSource& source) {
   // Host memory is committed as it is written, so the largest staging buffers come while most is untouched.
   const ParameterTable& table = model_.parameters;
-  std::vector<ParameterId> order(table.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<ParameterId> order = held_;
   std::ranges::stable_sort(order, std::greater(),
                            [&](ParameterId id) { return table[id].rows * table[id].cols; });
   for (const ParameterId id : order) load(source, id);
@@ -161,7 +169,7 @@ void Weights::load(WeightSource& source, ParameterId id) {
 }
 
 void Weights::adopt_codes(WeightSource& source) {
-  for (ParameterId id = 0; id < model_.parameters.size(); ++id) adopt_codes(source, id);
+  for (const ParameterId id : held_) adopt_codes(source, id);
 }
 
 bool Weights::adopt_codes(WeightSource& source, ParameterId id) {
@@ -170,14 +178,22 @@ bool Weights::adopt_codes(WeightSource& source, ParameterId id) {
 }
 
 std::vector<Tensor> Weights::storage(ParameterId id, bool for_backward) const {
-  const std::string& own = model_.parameters[id].name;
-  std::vector<Tensor> tensors;
-  for (const auto& [name, tensor] : arena_.buffers()) {
-    if (!name.starts_with(own)) continue;
-    const std::string_view suffix = std::string_view(name).substr(own.size());
-    if (suffix.empty() || suffix == ".outer" || (for_backward && suffix[0] == '.')) tensors.push_back(tensor);
-  }
+  const Views& views = views_[id];
+  if (views.vector) return {views.vector};
+  const auto bytes_of = [](const Matrix& matrix) {
+    return dense(matrix.data, DType::kU8, matrix.experts, matrix.expert_bytes());
+  };
+  const Matrix& forward = views.forward;
+  std::vector<Tensor> tensors = {bytes_of(forward)};
+  if (forward.outer != nullptr)
+    tensors.push_back(dense(forward.outer, DType::kF32, forward.experts, forward.scale_rows()));
+  if (for_backward && views.plain) tensors.push_back(bytes_of(views.plain));
   return tensors;
+}
+
+void Weights::read(ParameterId id, Index first, const Tensor& out) const {
+  if (views_[id].vector) return backend_.copy(out.data, views_[id].vector.data, out.bytes());
+  backend_.run(Unpack{matrix(id).slice(first, out.rows / matrix(id).rows), out});
 }
 
 void Weights::copy_from(const Weights& other) {

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "backend/arena.h"
 #include "halfbyte/rollout.h"
-#include "model/precision.h"
+#include "model/model.h"
 
 namespace halfbyte {
 
@@ -40,8 +41,9 @@ class RandomWeights : public WeightSource {
 /// The published weights: the only ones that a forward or backward pass reads.
 class Weights {
  public:
-  /// With `for_backward`, it also holds the BF16 copies that some backward modes need.
-  Weights(Backend& backend, const Model& model, bool for_backward);
+  /// With `for_backward`, it also holds the BF16 copies that some backward modes need. With `only_layer`,
+  /// which may be kNoLayer, it holds no other layer's.
+  Weights(Backend& backend, const Model& model, bool for_backward, std::optional<int> only_layer = {});
 
   /// Rounds, quantizes and packs experts from `first` on. Nothing else quantizes a weight.
   void publish(ParameterId id, const Tensor& master, Index first = 0);
@@ -69,7 +71,9 @@ class Weights {
   Tensor vector(ParameterId id) const { return id == kAbsent ? Tensor{} : views_[id].vector; }
   /// The bytes of a parameter, in the back end's layout: those that forward reads and, if asked, all others.
   std::vector<Tensor> storage(ParameterId id, bool for_backward) const;
-  const Tensor& rotary_frequencies() const { return rotary_frequencies_; }
+  const Tensor& rotary_frequencies(std::size_t index) const { return rotary_frequencies_[index]; }
+  /// Widens what is published to F32, as a `WeightSource` would.
+  void read(ParameterId id, Index first, const Tensor& out) const;
 
  private:
   struct Views {
@@ -101,7 +105,8 @@ class Weights {
   Arena staging_arena_;
   Staging staging_;
   std::vector<Views> views_;
-  Tensor rotary_frequencies_;
+  std::vector<ParameterId> held_;
+  std::vector<Tensor> rotary_frequencies_;
   Version version_ = 0;
 };
 

@@ -10,11 +10,6 @@
 namespace halfbyte {
 namespace {
 
-constexpr int kCpuPrefillTokens = 512;
-constexpr int kGpuPrefillTokens = 8192;
-/// The share of free memory that the KV cache may take. The host has other tenants.
-constexpr double kCpuCacheShare = 0.4;
-constexpr double kGpuCacheShare = 0.9;
 constexpr Index kMaxPages = (Index{1} << 30) / kPageTokens;
 
 RandomKey fresh_key() {
@@ -24,18 +19,17 @@ RandomKey fresh_key() {
 
 }  // namespace
 
-Sampler::Sampler(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings)
+Sampler::Sampler(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
+                 Index kv_room)
     : backend_(backend),
       model_(model),
       weights_(weights),
       settings_(settings),
+      most_pages_(kv_room / kPageTokens),
       drawable_(model.config.vocabulary),
       end_tokens_(model.config.end_tokens) {
-  if (settings_.prefill_tokens == 0) settings_.prefill_tokens = default_prefill_tokens(backend.is_gpu());
   refresh(KvOnUpdate::kKeep);
 }
-
-int Sampler::default_prefill_tokens(bool is_gpu) { return is_gpu ? kGpuPrefillTokens : kCpuPrefillTokens; }
 
 Index Sampler::measure(const Model& model, const EngineSettings& settings, Index pages) {
   const Index slots = pages * kPageTokens;
@@ -72,18 +66,8 @@ void Sampler::reserve(Index sequences, Index length) {
   require(wanted >= needed, "a sequence may reach ", length, " tokens, but engine.kv_tokens is ",
           settings_.kv_tokens, "; raise it, or lower the length limit");
   if (wanted <= wanted_pages_ && needed <= scheduler_.limits().pages) return;
-  Index pages = wanted;
-  if (settings_.kv_tokens == 0) {
-    const ModelConfig& config = model_.config;
-    const Index page_bytes = 2 * size_of(model_.precision.activation_type()) * kPageTokens * config.layers() *
-                             config.attention.kv_width();
-    const Index few = ceil_div(settings_.prefill_tokens, kPageTokens);
-    const Index fixed_bytes = measure(model_, settings_, few) - few * page_bytes;
-    const auto room = static_cast<double>(backend_.free_bytes() + arena_.bytes() - fixed_bytes);
-    const auto budget = static_cast<Index>(room * (backend_.is_gpu() ? kGpuCacheShare : kCpuCacheShare));
-    pages = std::clamp(most_pages_ > 0 ? most_pages_ : budget / page_bytes, needed,
-                       std::max(wanted, wanted_pages_));
-  }
+  const Index pages =
+      settings_.kv_tokens > 0 ? wanted : std::clamp(most_pages_, needed, std::max(wanted, wanted_pages_));
   wanted_pages_ = 0;
   allocate(std::min(pages, kMaxPages));
   wanted_pages_ = wanted;
@@ -172,7 +156,8 @@ void Sampler::run(const Schedule& schedule) {
                         .uniform = sequence->key.child(sequence->length()).uniform()});
   }
   upload<HeadQuery>(backend_, head_.queries, queries_);
-  const Pass pass{backend_, model_, weights_, activations_, backend_.stage(batch, model_.config.attention)};
+  const Pass pass{backend_, model_, weights_, activations_,
+                  backend_.stage(batch, model_.config.attention_shape())};
   const auto enqueue = [&] {
     forward(pass);
     if (!queries_.empty()) head_forward(pass, head_, pass.batch.head_rows, drawable_);
@@ -189,16 +174,16 @@ void Sampler::run(const Schedule& schedule) {
 void Sampler::store_routes(const Schedule& schedule) {
   const Batch& batch = schedule.batch;
   const Index width = model_.config.routes_per_token();
-  const Index top_k = model_.config.top_k;
   const auto at_slot = [&](Index slot) { return slot_routes_.begin() + slot * width; };
   for (const PageCopy& copy : schedule.copies) {
     std::copy_n(at_slot(Index{copy.from} * kPageTokens), copy.tokens * width,
                 at_slot(Index{copy.to} * kPageTokens));
   }
-  std::vector<std::int32_t> chosen(batch.tokens.size() * top_k);
   Index column = 0;
   for (const LayerActivations& layer : activations_.layers) {
     if (!layer.chosen) continue;
+    const Index top_k = layer.chosen.cols;
+    std::vector<std::int32_t> chosen(batch.tokens.size() * top_k);
     download<std::int32_t>(backend_, chosen, layer.chosen.data);
     for (const Span& span : batch.spans) {
       for (int row = 0; row < span.rows; ++row) {

@@ -18,12 +18,13 @@ struct Draw {
 /// Generates with continuous batching over a paged KV cache. It is passive: each `step` runs one batch.
 class Sampler final : public RolloutSource {
  public:
-  Sampler(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings);
+  /// `settings` and `kv_room` are a memory plan's.
+  Sampler(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
+          Index kv_room);
 
-  static int default_prefill_tokens(bool is_gpu);
   /// The bytes of a sampler with this many pages.
   static Index measure(const Model& model, const EngineSettings& settings, Index pages);
-  /// Keeps the KV cache within a memory plan's room, rather than within a share of what is free.
+  /// Takes the room of a new plan.
   void limit_cache(Index tokens) { most_pages_ = tokens / kPageTokens; }
 
   /// Tokens from `size` on are padding, and are never drawn; `end_tokens` join the model's own.
@@ -69,6 +70,7 @@ class Sampler final : public RolloutSource {
   const Model& model_;
   const Weights& weights_;
   EngineSettings settings_;
+  Index most_pages_;
   Index drawable_;
   Tokens end_tokens_;
 
@@ -78,7 +80,6 @@ class Sampler final : public RolloutSource {
   HeadBuffers head_;
   RandomKey layout_key_;  ///< Tells this set of addresses from every other, for `Backend::replay`.
   Index wanted_pages_ = 0;
-  Index most_pages_ = 0;  ///< 0 when there is no plan.
 
   std::vector<HeadQuery> queries_;
   std::vector<HeadResult> results_;

@@ -4,9 +4,9 @@
 #include <list>
 #include <vector>
 
+#include "cache/page_pool.h"
 #include "core/random.h"
 #include "halfbyte/settings.h"
-#include "sampler/page_pool.h"
 
 namespace halfbyte {
 

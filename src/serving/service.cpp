@@ -22,12 +22,14 @@ constexpr Index kCpuCacheTokens = Index{1} << 16;
 Service::Service(Engine& engine, const Options& options)
     : engine_(engine),
       streams_(engine),
-      update_(options.takes_weights ? std::make_unique<WeightUpdate>(engine) : nullptr),
       capacity_(options.capacity),
       context_(engine.model().config.max_positions) {
   const EngineSettings& settings = engine.settings().engine;
   if (settings.kv_tokens > 0) context_ = std::min<Index>(context_, settings.kv_tokens);
-  if (update_) engine.sampler().limit_cache(0);  // The memory plan did not count the second set of weights.
+  if (options.takes_weights) {
+    engine.plan_for_serving();
+    update_ = std::make_unique<WeightUpdate>(engine);
+  }
   engine.sampler().reserve(
       engine.backend().is_gpu() ? settings.max_sequences : ceil_div(kCpuCacheTokens, context_), context_);
   doorbell_ = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);

@@ -48,7 +48,8 @@ Optimizer::Optimizer(Backend& backend, const Model& model, Weights& weights,
       "close other programs, or set engine.device_memory_gib");
   backend.zero(device_.data(), device_.bytes());
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
-    if (layout_.owns(id)) load(id, source);
+    if (holds(id)) load(id, source);
+    if (!model.parameters[id].is_trainable) weights.load(source, id);
   }
   publish_all();
 }
@@ -81,6 +82,15 @@ void Optimizer::load(ParameterId id, WeightSource& source) {
 }
 
 void Optimizer::stream_masters(ParameterId id, const std::function<void(const Tensor&)>& sink) {
+  if (const Parameter& parameter = model_.parameters[id]; !parameter.is_trainable) {
+    Arena arena;
+    const Tensor piece = take_piece(backend_, arena, parameter.rows, parameter.cols);
+    for (Index expert = 0; expert < parameter.experts; ++expert) {
+      weights_.read(id, expert, piece);
+      sink(piece);
+    }
+    return;
+  }
   const Floats& master = states_[id].master;
   if (!master.low && !peers_) return sink(master.values);
   const Tensor& whole = gradients_[id];
@@ -100,12 +110,11 @@ void Optimizer::stream_masters(ParameterId id, const std::function<void(const Te
 }
 
 std::vector<Arena::Buffer> Optimizer::state() const {
-  std::vector<Arena::Buffer> buffers = device_.buffers();
-  buffers.insert(buffers.end(), host_.buffers().begin(), host_.buffers().end());
-  std::erase_if(buffers, [](const Arena::Buffer& buffer) {
-    return buffer.name.find(".master") == std::string::npos &&
-           buffer.name.find("_moment") == std::string::npos;
-  });
+  std::vector<Arena::Buffer> buffers;
+  for (const ParameterState& state : states_) {
+    std::ranges::copy(state.saved_masters, std::back_inserter(buffers));
+    std::ranges::copy(state.saved_moments, std::back_inserter(buffers));
+  }
   std::ranges::sort(buffers, {}, &Arena::Buffer::name);
   return buffers;
 }
@@ -114,7 +123,7 @@ void Optimizer::sum_gradients() {
   if (!peers_) return;
   std::vector<Owned> gradients;
   for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
-    gradients.push_back({gradients_[id], layout_.owners[id]});
+    if (gradients_[id]) gradients.push_back({gradients_[id], layout_.owners[id]});
   }
   peers_->reduce(backend_, gradients);
 }
@@ -123,7 +132,7 @@ void Optimizer::sum_gradients() {
 double Optimizer::gradient_norm() {
   backend_.zero(sums_of_squares_.data, sums_of_squares_.bytes());
   for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
-    if (layout_.owns(id)) backend_.run(SumSquares{gradients_[id], sums_of_squares_.slice(layout_.rank, 1)});
+    if (holds(id)) backend_.run(SumSquares{gradients_[id], sums_of_squares_.slice(layout_.rank, 1)});
   }
   if (peers_) {
     std::vector<Owned> rows;
@@ -158,7 +167,7 @@ double Optimizer::step(double learning_rate) {
   for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
     const bool decays = !model_.parameters[id].is_vector() && !is_quantized(model_.precision.format(id));
     rule.weight_decay = decays ? static_cast<float>(settings_.weight_decay) : 0.0F;
-    if (layout_.owns(id)) {
+    if (holds(id)) {
       update(id, rule);
     } else {
       backend_.zero(gradients_[id].data, gradients_[id].bytes());
@@ -189,7 +198,7 @@ void Optimizer::update(ParameterId id, const UpdateRule& rule) {
 void Optimizer::publish_to(Weights& weights) {
   for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
     const ParameterState& state = states_[id];
-    if (!layout_.owns(id)) continue;
+    if (!holds(id)) continue;
     if (is_plain(id)) {
       weights.publish(id, state.master.values);
       continue;
@@ -206,6 +215,7 @@ void Optimizer::share(const Weights& weights) {
   if (!peers_) return;
   std::vector<Owned> published;
   for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
+    if (!model_.parameters[id].is_trainable) continue;
     for (const Tensor& tensor : weights.storage(id, true)) published.push_back({tensor, layout_.owners[id]});
   }
   peers_->broadcast(backend_, published);
@@ -213,8 +223,8 @@ void Optimizer::share(const Weights& weights) {
 
 void Optimizer::restart() {
   if (std::exchange(updates_, 0) == 0) return;
-  for (const auto& [name, tensor] : state()) {
-    if (name.find(".master") == std::string::npos) backend_.zero(tensor.data, tensor.bytes());
+  for (const ParameterState& state : states_) {
+    for (const auto& [name, tensor] : state.saved_moments) backend_.zero(tensor.data, tensor.bytes());
   }
 }
 

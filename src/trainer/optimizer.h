@@ -24,13 +24,15 @@ class Optimizer {
   /// Clips, updates and publishes parameter by parameter, and zeroes the gradients. Returns their norm before
   /// clipping; if that is not finite, weights and moments stay as they were.
   double step(double learning_rate);
-  /// Publishes the masters into `weights`, whose recipe may be another. No gradient may be waiting.
+  /// Publishes the masters into `weights`, whose recipe may be another, and leaves its frozen parameters as
+  /// they are. No gradient may be waiting.
   void publish_to(Weights& weights);
   void publish_all() { publish_to(weights_); }
   /// Forgets the moments, as a new phase of training does.
   void restart();
 
-  /// Shows `sink` a parameter's masters in order, as dense F32 pieces that last until it returns.
+  /// Shows `sink` a parameter's masters in order, as dense F32 pieces that last until it returns. For a
+  /// frozen one, the published values stand in.
   void stream_masters(ParameterId id, const std::function<void(const Tensor&)>& sink);
   std::span<const Tensor> gradients() const { return gradients_; }
 
@@ -41,6 +43,8 @@ class Optimizer {
 
  private:
   void lay_out(Arena& device, Arena& host);
+  /// Whether this rank has the parameter's masters.
+  bool holds(ParameterId id) const { return static_cast<bool>(states_[id].master.values); }
   void load(ParameterId id, WeightSource& source);
   void sum_gradients();
   double gradient_norm();

@@ -10,8 +10,6 @@
 namespace halfbyte {
 namespace {
 
-constexpr int kCpuMicroBatch = 1024;
-constexpr int kGpuMicroBatch = 8192;
 /// Logits held at once. Each chunk reads and writes the head's whole gradient, so a GPU wants few of them.
 constexpr Index kCpuLogits = Index{1} << 25;
 constexpr Index kGpuLogits = Index{1} << 28;
@@ -27,7 +25,6 @@ Index rows_for(const EngineSettings& settings, Index total, Index longest) {
   return round_up(std::max(longest, std::min<Index>(total, settings.micro_batch_tokens)), kRowMultiple);
 }
 
-/// Without a memory plan to decide, backward takes the least memory.
 Keep keep_for(Recompute recompute, bool for_backward) {
   if (!for_backward) return Keep::kNothing;
   if (recompute == Recompute::kNothing) return Keep::kEverything;
@@ -54,18 +51,14 @@ Scorer::Buffers::Buffers(Arena& arena, const Model& model, const Activations::Si
 
 Scorer::Scorer(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
                std::span<const Tensor> gradients)
-    : backend_(backend), model_(model), weights_(weights), settings_(settings), gradients_(gradients) {
-  if (settings_.micro_batch_tokens == 0) {
-    settings_.micro_batch_tokens = backend.is_gpu() ? kGpuMicroBatch : kCpuMicroBatch;
-  }
-}
+    : backend_(backend), model_(model), weights_(weights), settings_(settings), gradients_(gradients) {}
 
 void Scorer::replay_routes() { replays_routes_ = true; }
 
 Index Scorer::measure(const Model& model, const EngineSettings& settings, bool is_gpu, bool for_backward,
-                      Index total, Index longest) {
+                      bool replay_routes, Index total, Index longest) {
   const Activations::Sizes sizes{rows_for(settings, total, longest),
-                                 keep_for(settings.recompute, for_backward)};
+                                 keep_for(settings.recompute, for_backward), 0, replay_routes};
   return Arena::measure([&](Arena& arena) { const Buffers buffers(arena, model, sizes, is_gpu); });
 }
 
@@ -127,7 +120,7 @@ std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const Tok
     const Index rows = std::ssize(micro.batch.tokens);
     const BackwardPass pass{
         {backend_, model_, weights_, buffers_.activations,
-         backend_.stage(micro.batch, model_.config.attention), filter_ ? &filter_ : nullptr},
+         backend_.stage(micro.batch, model_.config.attention_shape()), filter_ ? &filter_ : nullptr},
         gradients_,
         buffers_.layer_gradients,
         buffers_.d_residual.top(rows),
@@ -187,32 +180,32 @@ void Scorer::run_backward(const BackwardPass& pass, const Batch& batch) {
 }
 
 double Scorer::expert_load() {
-  const ModelConfig& config = model_.config;
-  if (config.sparse_layers() == 0 || latest_rows_ == 0) return std::numeric_limits<double>::quiet_NaN();
-  std::vector<std::int32_t> chosen(latest_rows_ * config.top_k);
   double total = 0;
+  double layers = 0;
   for (const LayerActivations& layer : buffers_.activations.layers) {
-    if (!layer.chosen) continue;
+    if (!layer.chosen || latest_rows_ == 0) continue;
+    std::vector<std::int32_t> chosen(latest_rows_ * layer.chosen.cols);
     download<std::int32_t>(backend_, chosen, layer.chosen.data);
-    std::vector<int> rows(config.experts);
+    std::vector<int> rows(layer.dispatch.offsets.rows - 1);
     for (const std::int32_t expert : chosen) ++rows[expert];
     total +=
-        static_cast<double>(std::ranges::max(rows)) * config.experts / static_cast<double>(chosen.size());
+        static_cast<double>(std::ranges::max(rows) * std::ssize(rows)) / static_cast<double>(chosen.size());
+    ++layers;
   }
-  return total / config.sparse_layers();
+  return layers > 0 ? total / layers : std::numeric_limits<double>::quiet_NaN();
 }
 
 void Scorer::upload_routes(const MicroBatch& micro) {
-  const Index top_k = model_.config.top_k;
-  const Index rows = std::ssize(micro.batch.tokens);
-  std::vector<std::int32_t> forced(rows * top_k, -1);
+  const Index width = model_.config.routes_per_token();
   Index column = 0;
   for (const LayerActivations& layer : buffers_.activations.layers) {
     if (!layer.forced) continue;
+    const Index top_k = layer.forced.cols;
+    std::vector<std::int32_t> forced(micro.batch.tokens.size() * top_k, -1);
     for (std::size_t index = 0; index < micro.routes.size(); ++index) {
       const Span& span = micro.batch.spans[index];
       for (Index row = 0; row < span.rows && !micro.routes[index].empty(); ++row) {
-        std::copy_n(micro.routes[index].begin() + row * model_.config.routes_per_token() + column, top_k,
+        std::copy_n(micro.routes[index].begin() + row * width + column, top_k,
                     forced.begin() + (span.first_row + row) * top_k);
       }
     }

@@ -23,13 +23,14 @@ class Scorer {
  public:
   using Rollouts = std::span<const Rollout* const>;
 
-  /// `gradients` (by ParameterId) is where `accumulate` adds; without it only `score` may be called.
+  /// `settings` are a memory plan's. `gradients` (by ParameterId) is where `accumulate` adds; without it only
+  /// `score` may be called.
   Scorer(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
          std::span<const Tensor> gradients = {});
 
   /// What `reserve` would allocate.
   static Index measure(const Model& model, const EngineSettings& settings, bool is_gpu, bool for_backward,
-                       Index total, Index longest);
+                       bool replay_routes, Index total, Index longest);
 
   /// Forces the routes that a rollout has recorded, from now on.
   void replay_routes();

@@ -22,38 +22,43 @@ void StateLayout::shard(const ParameterTable& table, Rank among) {
   owners.resize(table.size());
   for (const ParameterId id : order) {
     owners[id] = static_cast<int>(std::ranges::min_element(shares) - shares.begin());
-    shares[owners[id]] += table[id].size();
+    shares[owners[id]] += table[id].is_trainable ? table[id].size() : 0;
   }
   rank = among.index;
 }
 
 ParameterState::ParameterState(Arena& device, Arena& bulk, const Parameter& parameter, OptimizerKind kind,
                                Leanness leanness, bool is_owned) {
+  if (!parameter.is_trainable) return;
   const Index rows = parameter.experts * parameter.rows;
-  const auto take = [&](Arena& arena, const char* suffix, DType dtype) {
-    return arena.take(parameter.name + suffix, dtype, rows, parameter.cols);
-  };
-  const auto factor = [&](const char* suffix, Index size) {
-    return device.take(parameter.name + suffix, DType::kF32, parameter.experts, size);
-  };
-  gradient = take(device, ".gradient", leanness.gradients ? DType::kBf16 : DType::kF32);
+  const Index cols = parameter.cols;
+  gradient =
+      device.take(parameter.name + ".gradient", leanness.gradients ? DType::kBf16 : DType::kF32, rows, cols);
   if (!is_owned) return;
+  const auto take_master = [&](const char* suffix, DType dtype) {
+    bulk.take(parameter.name + suffix, dtype, rows, cols);
+    return saved_masters.emplace_back(bulk.buffers().back()).tensor;
+  };
+  const auto take_moment = [&](Arena& arena, const char* suffix, DType dtype, Index down, Index across) {
+    arena.take(parameter.name + suffix, dtype, down, across);
+    return saved_moments.emplace_back(arena.buffers().back()).tensor;
+  };
   master = leanness.masters
-               ? Floats{take(bulk, ".master.high", DType::kBf16), take(bulk, ".master.low", DType::kU8)}
-               : Floats{take(bulk, ".master", DType::kF32)};
+               ? Floats{take_master(".master.high", DType::kBf16), take_master(".master.low", DType::kU8)}
+               : Floats{take_master(".master", DType::kF32)};
   if (kind == OptimizerKind::kSgd) return;
   if (leanness.first_moment) {
-    first_moment = take(bulk, ".first_moment.codes", DType::kU8);
-    first_scales = device.take(parameter.name + ".first_moment.scales", DType::kU8, rows,
-                               parameter.cols / mxfp8::kBlock);
+    first_moment = take_moment(bulk, ".first_moment.codes", DType::kU8, rows, cols);
+    first_scales = take_moment(device, ".first_moment.scales", DType::kU8, rows, cols / mxfp8::kBlock);
   } else {
-    first_moment = take(bulk, ".first_moment", DType::kF32);
+    first_moment = take_moment(bulk, ".first_moment", DType::kF32, rows, cols);
   }
   if (leanness.second_moment) {
-    factors = {factor(".second_moment.rows", parameter.rows),
-               factor(".second_moment.columns", parameter.cols), factor(".means", 1)};
+    factors = {take_moment(device, ".second_moment.rows", DType::kF32, parameter.experts, parameter.rows),
+               take_moment(device, ".second_moment.columns", DType::kF32, parameter.experts, cols),
+               device.take(parameter.name + ".means", DType::kF32, parameter.experts, 1)};
   } else {
-    second_moment = take(bulk, ".second_moment", DType::kF32);
+    second_moment = take_moment(bulk, ".second_moment", DType::kF32, rows, cols);
   }
 }
 

@@ -6,7 +6,7 @@
 
 #include "backend/arena.h"
 #include "backend/collective.h"
-#include "model/precision.h"
+#include "model/model.h"
 
 namespace halfbyte {
 
@@ -25,7 +25,8 @@ struct StateLayout {
   Leanness leanness_of(const Parameter& parameter) const;
   static bool can_offload(const Parameter& parameter);
   bool is_on_host(ParameterId id) const { return id < std::ssize(on_host) && on_host[id]; }
-  /// Divides the masters and moments among trainers: whole parameters, in shares as even as they allow.
+  /// Shards the masters and moments among trainers, as ZeRO-1 does: whole parameters, in shares as even as
+  /// they allow.
   void shard(const ParameterTable& table, Rank among);
   bool owns(ParameterId id) const { return owners.empty() || owners[id] == rank; }
 
@@ -39,7 +40,7 @@ struct StateLayout {
 /// The buffers are named "<parameter>.<what>[.<part>]", and those names key saved state.
 struct ParameterState {
   /// Gradients, scales and factors are always the device's. `bulk` takes the rest. Of a parameter that
-  /// another rank owns there is only the gradient.
+  /// another rank owns there is only the gradient, and of a frozen one nothing.
   ParameterState(Arena& device, Arena& bulk, const Parameter& parameter, OptimizerKind kind,
                  Leanness leanness, bool is_owned = true);
 
@@ -49,6 +50,10 @@ struct ParameterState {
   Tensor first_scales;
   Tensor second_moment;
   Factors factors;
+
+  // The same buffers by name, as a checkpoint holds them.
+  std::vector<Arena::Buffer> saved_masters;
+  std::vector<Arena::Buffer> saved_moments;
 };
 
 struct StateBytes {

@@ -8,9 +8,6 @@
 
 #include "backend/cpu/host.h"
 #include "backend/cpu/kernels.h"
-#include "backend/cpu/lean.h"
-#include "backend/cpu/requantize.h"
-#include "backend/cpu/scalar_ops.h"
 #include "backend/cpu/staging.h"
 #include "backend/open.h"
 #include "core/check.h"
@@ -86,46 +83,10 @@ class CpuBackend final : public Backend {
     return staging_.stage(batch, shape);
   }
 
-  void run(const Embed& op) override { embed(workers_, op); }
-  void run(const AddNorm& op) override { kernels_.add_norm(workers_, op); }
-  void run(const QuantizeRows& op) override { kernels_.quantize_rows(workers_, op); }
-  void run(const Linear& op) override { kernels_.linear(workers_, op); }
-  void run(const RotateAndStore& op) override { kernels_.rotate_and_store(workers_, op); }
-  void run(const Attention& op) override { kernels_.attention(workers_, op); }
-  void run(const Route& op) override { kernels_.route(workers_, op); }
-  void run(const SwiGlu& op) override { kernels_.swiglu(workers_, op); }
-  void run(const Head& op) override { kernels_.head(workers_, op); }
-  void run(const CopyPage& op) override { copy_page(op); }
-
-  void run(const HeadBackward& op) override { kernels_.head_backward(workers_, op); }
-  void run(const LinearBackward& op) override {
-    op.d_weight.dtype == DType::kF32 ? kernels_.linear_backward(workers_, op)
-                                     : narrow_linear_backward(workers_, kernels_, op);
-  }
-  void run(const NormBackward& op) override { kernels_.norm_backward(workers_, op); }
-  void run(const BranchBackward& op) override { kernels_.branch_backward(workers_, op); }
-  void run(const SwiGluBackward& op) override { kernels_.swiglu_backward(workers_, op); }
-  void run(const RouteBackward& op) override { kernels_.route_backward(workers_, op); }
-  void run(const AttentionBackward& op) override { kernels_.attention_backward(workers_, op); }
-  void run(const RotateBackward& op) override { kernels_.rotate_backward(workers_, op); }
-  void run(const ScatterAdd& op) override { kernels_.scatter_add(workers_, op); }
-  void run(const Requantize& op) override { requantize(workers_, op); }
-
-  void run(const Quantize& op) override { kernels_.quantize(workers_, op); }
-  void run(const Pack& op) override { kernels_.pack(workers_, op); }
-  void run(const RoundToBf16& op) override { round_vector(op); }
-  void run(const Unpack& op) override { kernels_.unpack(workers_, op); }
-  void run(const ExportCodes& op) override { export_codes(workers_, op); }
-  void run(const ImportCodes& op) override { import_codes(workers_, op); }
-  void run(const FillNormal& op) override { fill_normal(workers_, op); }
-  void run(const SumSquares& op) override {
-    op.x.dtype == DType::kF32 ? kernels_.sum_squares(workers_, op) : sum_narrow_squares(workers_, op);
-  }
-  void run(const Update& op) override { kernels_.update(workers_, op); }
-
-  void run(const Convert& op) override { convert(workers_, op); }
-  void run(const UpdateFactors& op) override { update_factors(workers_, op); }
-  void run(const LeanUpdate& op) override { lean_update(workers_, op); }
+#define HB_DEFINE(Op) \
+  void run(const Op& op) override { kernels_.run_##Op(workers_, op); }
+  HB_FOR_EACH_OP(HB_DEFINE)
+#undef HB_DEFINE
 
  private:
   /// One piece for each thread at most: the C library keeps a copy out of the cache only if it is large.

@@ -1,4 +1,6 @@
-#include "backend/cpu/lean.h"
+// The ops on lean optimizer state. They are for memory, not speed, so they are scalar.
+
+#include "backend/cpu/scalar_ops.h"
 
 #include <algorithm>
 #include <numeric>
@@ -14,7 +16,7 @@ float value_at(const Tensor& x, Index row, Index col) {
 
 }  // namespace
 
-void convert(Workers& workers, const Convert& op) {
+void run_scalar(Workers& workers, const Convert& op) {
   workers.for_ranges(op.from.values.size() / 4, kCyclesForFour,
                      [&](Index first, Index end, Scratch& /*scratch*/) {
                        for (Index index = first; index < end; ++index)
@@ -22,7 +24,7 @@ void convert(Workers& workers, const Convert& op) {
                      });
 }
 
-void update_factors(Workers& workers, const UpdateFactors& op) {
+void run_scalar(Workers& workers, const UpdateFactors& op) {
   const Factors& factors = op.factors;
   const Index rows = factors.rows.cols;
   const Index cols = factors.columns.cols;
@@ -45,7 +47,7 @@ void update_factors(Workers& workers, const UpdateFactors& op) {
   });
 }
 
-void lean_update(Workers& workers, const LeanUpdate& op) {
+void run_scalar(Workers& workers, const LeanUpdate& op) {
   constexpr Index kFours = LeanUpdate::kFoursInBlock;
   const Index fours = op.gradient.size() / 4;
   workers.for_ranges(ceil_div(fours, kFours), 4 * kFours * kCyclesForFour,
@@ -78,7 +80,7 @@ void sum_narrow_squares(Workers& workers, const SumSquares& op) {
   *op.total.row<double>() += std::accumulate(of_row, of_row + op.x.rows, 0.0);
 }
 
-void narrow_linear_backward(Workers& workers, const Kernels& kernels, const LinearBackward& op) {
+void narrow_linear_backward(Workers& workers, Kernel<LinearBackward>* wide_kernel, const LinearBackward& op) {
   const Index size = op.weight.rows * op.weight.cols;
   std::vector<float> wide(size);
   for (Index expert = 0; expert < op.weight.experts; ++expert) {
@@ -100,7 +102,7 @@ void narrow_linear_backward(Workers& workers, const Kernels& kernels, const Line
     std::uint16_t* narrow = op.d_weight.row<std::uint16_t>() + expert * size;
     std::transform(narrow, narrow + size, wide.begin(),
                    [](std::uint16_t bits) { return bf16_to_float(bits); });
-    kernels.linear_backward(workers, own);
+    wide_kernel(workers, own);
     const auto seed = static_cast<std::uint32_t>(op.rounding.child(expert).bits());
     for (Index index = 0; index < size; ++index) {
       narrow[index] = static_cast<std::uint16_t>(

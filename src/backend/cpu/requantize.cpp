@@ -1,11 +1,11 @@
-#include "backend/cpu/requantize.h"
+#include "backend/cpu/scalar_ops.h"
 
 #include <atomic>
 #include <vector>
 
 namespace halfbyte::cpu {
 
-void requantize(Workers& workers, const Requantize& op) {
+void run_scalar(Workers& workers, const Requantize& op) {
   constexpr Index kBlockCost = 300;
   if (op.y.size() == 0) return;
   std::vector<std::atomic<float>> amax(op.experts());

@@ -18,19 +18,14 @@ void put(const Tensor& tensor, Index row, Index col, float value) {
   }
 }
 
-void look_up(const Matrix& table, Index token, const Tensor& y, Index row) {
+float look_up(const Matrix& table, Index token, Index col) {
   const Index lane = token % kPanel;
   if (table.format == Format::kFp32) {
-    const Fp32Tile* tiles = panel_of<Fp32Tile>(table, 0, token / kPanel);
-    for (Index col = 0; col < table.cols; ++col)
-      put(y, row, col, tiles[col / kTile].values[col % kTile][lane]);
-    return;
+    return panel_of<Fp32Tile>(table, 0, token / kPanel)[col / kTile].values[col % kTile][lane];
   }
-  const Bf16Tile* tiles = panel_of<Bf16Tile>(table, 0, token / kPanel);
-  for (Index col = 0; col < table.cols; ++col) {
-    const std::uint32_t pair = tiles[col / kTile].pairs[col % kTile / 2][lane];
-    put(y, row, col, bf16_to_float(static_cast<std::uint16_t>(pair >> (16 - col % 2 * 16))));
-  }
+  const std::uint32_t pair =
+      panel_of<Bf16Tile>(table, 0, token / kPanel)[col / kTile].pairs[col % kTile / 2][lane];
+  return bf16_to_float(static_cast<std::uint16_t>(pair >> (16 - col % 2 * 16)));
 }
 
 /// One row of a quantized `Matrix`, and the same row in the checkpoint layout.
@@ -97,23 +92,32 @@ struct CodeRow {
 
 }  // namespace
 
-void embed(Workers& workers, const Embed& op) {
-  const Index half = op.frequencies.cols;
-  workers.for_ranges(op.y.rows, 3 * op.y.cols + 30 * half, [&](Index first, Index end, Scratch&) {
+void run_scalar(Workers& workers, const Embed& op) {
+  workers.for_ranges(op.y.rows, 3 * op.y.cols, [&](Index first, Index end, Scratch&) {
     for (Index row = first; row < end; ++row) {
-      look_up(op.table, *op.batch.tokens.row<std::int32_t>(row), op.y, row);
+      const Index token = *op.batch.tokens.row<std::int32_t>(row);
+      for (Index col = 0; col < op.y.cols; ++col)
+        put(op.y, row, col, look_up(op.table, token, col) * op.multiplier);
+    }
+  });
+}
+
+void run_scalar(Workers& workers, const RotaryFactors& op) {
+  const Index half = op.frequencies.cols;
+  workers.for_ranges(op.y.rows, 30 * half, [&](Index first, Index end, Scratch&) {
+    for (Index row = first; row < end; ++row) {
       const auto position = static_cast<float>(*op.batch.positions.row<std::int32_t>(row));
-      auto* factors = op.rotary.row<float>(row);
+      auto* factors = op.y.row<float>(row);
       for (Index i = 0; i < half; ++i) {
         const float angle = position * op.frequencies.row<float>()[i];
-        factors[i] = std::cos(angle) * op.rotary_gain;
-        factors[half + i] = std::sin(angle) * op.rotary_gain;
+        factors[i] = std::cos(angle) * op.gain;
+        factors[half + i] = std::sin(angle) * op.gain;
       }
     }
   });
 }
 
-void copy_page(const CopyPage& op) {
+void run_scalar(Workers& /*workers*/, const CopyPage& op) {
   for (void* store : {op.kv.keys, op.kv.values}) {
     for (int head = 0; head < op.kv.heads; ++head) {
       const Tensor slots = head_of(op.kv, store, head);
@@ -123,12 +127,12 @@ void copy_page(const CopyPage& op) {
   }
 }
 
-void round_vector(const RoundToBf16& op) {
+void run_scalar(Workers& /*workers*/, const RoundToBf16& op) {
   std::transform(op.x.row<float>(), op.x.row<float>() + op.x.size(), op.y.row<float>(),
                  [](float value) { return round_to_bf16(value); });
 }
 
-void export_codes(Workers& workers, const ExportCodes& op) {
+void run_scalar(Workers& workers, const ExportCodes& op) {
   workers.for_ranges(op.x.experts * op.x.rows, op.x.cols, [&](Index first, Index end, Scratch&) {
     for (Index row = first; row < end; ++row) {
       const CodeRow codes(op.x, op.y, row);
@@ -140,7 +144,7 @@ void export_codes(Workers& workers, const ExportCodes& op) {
   });
 }
 
-void import_codes(Workers& workers, const ImportCodes& op) {
+void run_scalar(Workers& workers, const ImportCodes& op) {
   const Matrix& y = op.y;
   const Index panel_bytes = y.expert_bytes() / y.scale_rows();
   workers.for_ranges(y.experts * y.scale_rows(), kPanel * y.cols, [&](Index first, Index end, Scratch&) {
@@ -157,7 +161,7 @@ void import_codes(Workers& workers, const ImportCodes& op) {
   });
 }
 
-void fill_normal(Workers& workers, const FillNormal& op) {
+void run_scalar(Workers& workers, const FillNormal& op) {
   workers.for_ranges(op.y.size(), 60, [&](Index first, Index end, Scratch&) {
     for (Index i = first; i < end; ++i)
       put(op.y, 0, i, op.mean + op.deviation * op.key.child(op.first + i).normal());

@@ -2,18 +2,26 @@
 
 // Ops, and parts of ops, that gain nothing from vector instructions. All kernel families share them.
 
-#include "backend/cpu/workers.h"
-#include "backend/forward_ops.h"
-#include "backend/weight_ops.h"
+#include "backend/cpu/kernels.h"
 
 namespace halfbyte::cpu {
 
-void embed(Workers& workers, const Embed& op);
-void copy_page(const CopyPage& op);
-void round_vector(const RoundToBf16& op);
-void export_codes(Workers& workers, const ExportCodes& op);
-void import_codes(Workers& workers, const ImportCodes& op);
-void fill_normal(Workers& workers, const FillNormal& op);
+void run_scalar(Workers& workers, const Embed& op);
+void run_scalar(Workers& workers, const RotaryFactors& op);
+void run_scalar(Workers& workers, const CopyPage& op);
+void run_scalar(Workers& workers, const Requantize& op);
+void run_scalar(Workers& workers, const RoundToBf16& op);
+void run_scalar(Workers& workers, const ExportCodes& op);
+void run_scalar(Workers& workers, const ImportCodes& op);
+void run_scalar(Workers& workers, const FillNormal& op);
+void run_scalar(Workers& workers, const Convert& op);
+void run_scalar(Workers& workers, const UpdateFactors& op);
+void run_scalar(Workers& workers, const LeanUpdate& op);
+
+/// `SumSquares` of BF16 values.
+void sum_narrow_squares(Workers& workers, const SumSquares& op);
+/// `LinearBackward` into a BF16 gradient, an expert at a time through an FP32 one.
+void narrow_linear_backward(Workers& workers, Kernel<LinearBackward>* wide_kernel, const LinearBackward& op);
 
 /// Fills `op.dispatch` from `op.chosen`.
 void sort_routes(const Route& op, Scratch& scratch);

@@ -91,41 +91,10 @@ class CudaBackend final : public Backend {
     check(cudaGraphLaunch(entry->second, context_.stream()), "replay a graph");
   }
 
-  void run(const Embed& op) override { enqueue(context_, op); }
-  void run(const AddNorm& op) override { enqueue(context_, op); }
-  void run(const QuantizeRows& op) override { enqueue(context_, op); }
-  void run(const Linear& op) override { enqueue(context_, op); }
-  void run(const RotateAndStore& op) override { enqueue(context_, op); }
-  void run(const Attention& op) override { enqueue(context_, op); }
-  void run(const Route& op) override { enqueue(context_, op); }
-  void run(const SwiGlu& op) override { enqueue(context_, op); }
-  void run(const Head& op) override { enqueue(context_, op); }
-  void run(const CopyPage& op) override { enqueue(context_, op); }
-
-  void run(const HeadBackward& op) override { enqueue(context_, op); }
-  void run(const LinearBackward& op) override { enqueue(context_, op); }
-  void run(const NormBackward& op) override { enqueue(context_, op); }
-  void run(const BranchBackward& op) override { enqueue(context_, op); }
-  void run(const SwiGluBackward& op) override { enqueue(context_, op); }
-  void run(const RouteBackward& op) override { enqueue(context_, op); }
-  void run(const AttentionBackward& op) override { enqueue(context_, op); }
-  void run(const RotateBackward& op) override { enqueue(context_, op); }
-  void run(const ScatterAdd& op) override { enqueue(context_, op); }
-  void run(const Requantize& op) override { enqueue(context_, op); }
-
-  void run(const Quantize& op) override { enqueue(context_, op); }
-  void run(const Pack& op) override { enqueue(context_, op); }
-  void run(const RoundToBf16& op) override { enqueue(context_, op); }
-  void run(const Unpack& op) override { enqueue(context_, op); }
-  void run(const ExportCodes& op) override { enqueue(context_, op); }
-  void run(const ImportCodes& op) override { enqueue(context_, op); }
-  void run(const FillNormal& op) override { enqueue(context_, op); }
-  void run(const SumSquares& op) override { enqueue(context_, op); }
-  void run(const Update& op) override { enqueue(context_, op); }
-
-  void run(const Convert& op) override { enqueue(context_, op); }
-  void run(const UpdateFactors& op) override { enqueue(context_, op); }
-  void run(const LeanUpdate& op) override { enqueue(context_, op); }
+#define HB_DEFINE(Op) \
+  void run(const Op& op) override { enqueue(context_, op); }
+  HB_FOR_EACH_OP(HB_DEFINE)
+#undef HB_DEFINE
 
  private:
   /// Null if the GPU has no room for another graph.

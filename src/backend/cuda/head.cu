@@ -3,15 +3,16 @@
 
 #include "backend/cuda/device/basics.cuh"
 #include "backend/cuda/ops.h"
-#include "core/check.h"
+#include "backend/limits.h"
 
 namespace halfbyte::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kChunk = kThreads * Eight::kSize;
-constexpr int kMaxChunks = 1024;
+constexpr int kMaxChunks = gpu::kMaxVocabulary / kChunk;
 constexpr int kDrawThreads = 1024;
+static_assert(kMaxChunks <= kDrawThreads);
 
 /// Sums of exp(z - peak), over a chunk's tokens and over those of them that may be drawn.
 struct ChunkSums {
@@ -227,8 +228,6 @@ Grid block_for_each_chunk(const Tensor& logits) {
 
 void enqueue(Context& context, const Head& op) {
   const Grid grid = block_for_each_chunk(op.logits);
-  require(grid.blocks.y <= kMaxChunks, "the GPU takes a vocabulary of at most ", kMaxChunks * kChunk,
-          "; use --device cpu");
   auto* sums = static_cast<ChunkSums*>(context.scratch(op.logits.rows * grid.blocks.y * sizeof(ChunkSums)));
   context.launch(chunk_kernel, grid, op, sums);
   context.launch(result_kernel, {grid.blocks.x, kDrawThreads}, op, sums, grid.blocks.y);

@@ -20,7 +20,7 @@ __global__ void add_norm_kernel(const __grid_constant__ AddNorm op) {
     row_cache()[piece] = sum.bits();
     squares = sum.dot(sum, squares);
   });
-  const float inverse = 1.0F / sqrtf(block_reduce(squares, Add{}) / static_cast<float>(cols) + op.epsilon);
+  const float inverse = op.gain / sqrtf(block_reduce(squares, Add{}) / static_cast<float>(cols) + op.epsilon);
   produce_row(op.y, op.quantized, cols, [&](int piece, int col) {
     const Eight sum = Eight::from(row_cache()[piece]);
     const Eight weight = Eight::load(op.weight.row<float>() + col);
@@ -73,7 +73,8 @@ __global__ void branch_backward_kernel(const __grid_constant__ BranchBackward op
   const auto spread = [&](const Bf16* values, Bf16* d_values, float weight, float* d_weight) {
     float dot = 0;
     for (int col = lane_index() * Eight::kSize; col < op.d_sum.cols; col += kWarp * Eight::kSize) {
-      const Eight d_sum = Eight::load(op.d_sum.row<Bf16>(token) + col);
+      const Eight stored = Eight::load(op.d_sum.row<Bf16>(token) + col);
+      const Eight d_sum = Eight::of([&](int i) { return stored[i] * op.branch.multiplier; });
       dot = d_sum.dot(Eight::load(values + col), dot);
       Eight::of([&](int i) { return d_sum[i] * weight; }).store(d_values + col);
     }
@@ -110,7 +111,7 @@ void enqueue(Context& context, const NormBackward& op) {
   const Tensor shares =
       dense(context.scratch(4 * grid.blocks.x * op.sum.cols), DType::kF32, grid.blocks.x, op.sum.cols);
   context.launch(norm_backward_kernel, grid, op, shares);
-  add_column_sums(context, shares, op.d_weight.row<float>());
+  if (op.d_weight) add_column_sums(context, shares, op.d_weight.row<float>());
 }
 
 void enqueue(Context& context, const BranchBackward& op) {

@@ -77,7 +77,7 @@ __global__ void scatter_add_kernel(const __grid_constant__ ScatterAdd op) {
 #pragma unroll 4
   for (Index index = first; index < end; ++index)
     sum += load_value(op.x, op.order ? *op.order.row<int>(index) : index, col);
-  store_value(op.y, target, col, load_value(op.y, target, col) + sum);
+  store_value(op.y, target, col, load_value(op.y, target, col) + sum * op.multiplier);
 }
 
 __global__ void probe_kernel() {}

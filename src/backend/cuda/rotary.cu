@@ -15,20 +15,24 @@ constexpr int kHeadLanes = kMaxHeadDim / 2 / Eight::kSize;
 __global__ void embed_kernel(const __grid_constant__ Embed op) {
   const Index row = blockIdx.x;
   const int token = *op.batch.tokens.row<int>(row);
-  const auto position = static_cast<float>(*op.batch.positions.row<int>(row));
   await_inputs();
   for (int piece = threadIdx.x; piece < op.y.cols / Eight::kSize; piece += blockDim.x) {
     const std::byte* square = square_at(op.table, 0, token / kSquare, piece / 8);
-    reinterpret_cast<uint4*>(op.y.row<Bf16>(row))[piece] =
-        *reinterpret_cast<const uint4*>(square + piece_offset(token % kSquare, piece % 8));
+    const Eight x =
+        Eight::load(reinterpret_cast<const Bf16*>(square + piece_offset(token % kSquare, piece % 8)));
+    Eight::of([&](int i) { return x[i] * op.multiplier; }).store(op.y.row<Bf16>(row) + piece * Eight::kSize);
   }
-  if (const Index half = op.frequencies.cols; threadIdx.x < half) {
-    float sine;
-    float cosine;
-    sincosf(position * op.frequencies.row<float>()[threadIdx.x], &sine, &cosine);
-    op.rotary.row<float>(row)[threadIdx.x] = cosine * op.rotary_gain;
-    op.rotary.row<float>(row)[half + threadIdx.x] = sine * op.rotary_gain;
-  }
+}
+
+/// A block for each row, and a thread for each frequency.
+__global__ void rotary_factors_kernel(const __grid_constant__ RotaryFactors op) {
+  const auto position = static_cast<float>(*op.batch.positions.row<int>(blockIdx.x));
+  await_inputs();
+  float sine;
+  float cosine;
+  sincosf(position * op.frequencies.row<float>()[threadIdx.x], &sine, &cosine);
+  op.y.row<float>(blockIdx.x)[threadIdx.x] = cosine * op.gain;
+  op.y.row<float>(blockIdx.x)[blockDim.x + threadIdx.x] = sine * op.gain;
 }
 
 /// Eight lanes share a head. Each holds eight values of its first half, and their partners in the second.
@@ -151,6 +155,11 @@ void enqueue(Context& context, const Embed& op) {
   context.launch(embed_kernel, {static_cast<unsigned>(op.y.rows), kThreads}, op);
 }
 
+void enqueue(Context& context, const RotaryFactors& op) {
+  context.launch(rotary_factors_kernel,
+                 {static_cast<unsigned>(op.y.rows), static_cast<int>(op.frequencies.cols)}, op);
+}
+
 void enqueue(Context& context, const RotateAndStore& op) {
   const AttentionShape& shape = op.batch.shape;
   const int lanes = (shape.heads + 2 * shape.kv_heads) * kHeadLanes;
@@ -166,7 +175,7 @@ void enqueue(Context& context, const RotateBackward& op) {
         dense(context.scratch(4 * blocks * shape.head_dim), DType::kF32, blocks, shape.head_dim);
     context.launch(rotate_backward_kernel, {static_cast<unsigned>(blocks), kThreads}, op, first_head, heads,
                    norm.row<float>(), shares);
-    if (norm) add_column_sums(context, shares, d_norm.row<float>());
+    if (d_norm) add_column_sums(context, shares, d_norm.row<float>());
   };
   run(0, shape.heads, op.forward.query_norm, op.d_query_norm);
   run(shape.heads, shape.kv_heads, op.forward.key_norm, op.d_key_norm);

@@ -1,7 +1,6 @@
 #include "backend/cuda/device/basics.cuh"
 #include "backend/cuda/gemm/product.h"
 #include "backend/cuda/ops.h"
-#include "core/check.h"
 
 namespace halfbyte::cuda {
 namespace {
@@ -152,9 +151,6 @@ Grid warp_for_each(Index tokens) {
 }  // namespace
 
 void enqueue(Context& context, const Route& op) {
-  require(op.chosen.cols <= kWarp && op.experts <= kMaxExperts, "the GPU routes a token to at most ", kWarp,
-          " of ", kMaxExperts, " experts, and this model uses ", op.chosen.cols, " of ", op.experts,
-          "; use --device cpu");
   context.settle_offsets(nullptr);
   context.launch(op.experts <= 4 * kWarp ? choose_kernel<4> : choose_kernel<kMaxExperts / kWarp>,
                  warp_for_each(op.logits.rows), op);

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "checkpoint/model_folder.h"
+#include "engine/plan.h"
 #include "support/refusal.h"
 #include "support/shared_files.h"
 #include "support/tiny_model.h"
@@ -47,6 +48,24 @@ TEST(ConfigTest, AcceptsASlidingWindowThatHidesNothing) {
   EXPECT_NO_THROW(parse(R"(, "use_sliding_window": true, "sliding_window": 256)"));
   EXPECT_TRUE(
       refuses("sliding_window", [] { parse(R"(, "use_sliding_window": true, "sliding_window": 255)"); }));
+}
+
+TEST(ConfigTest, APlanForAGpuRefusesAShapeThatItsKernelsCannotRun) {
+  const auto plan = [](const char* changes, bool is_gpu) {
+    constexpr Index kRoom = Index{1} << 40;
+    plan_memory({parse(changes), Recipe::named("bf16")}, {}, Purpose::kInference, {is_gpu, kRoom, kRoom}, 8);
+  };
+  EXPECT_NO_THROW(plan("", true));
+  for (const auto& [name, changes] :
+       {std::pair{"head_dim is 256", R"(, "head_dim": 256)"},
+        {"head_dim is 24", R"(, "head_dim": 24)"},
+        {"hidden_size is 36", R"(, "hidden_size": 36, "head_dim": 16)"},
+        {"number of experts is 600", R"(, "num_experts": 600)"},
+        {"experts' intermediate size is 12", R"(, "moe_intermediate_size": 12)"},
+        {"vocab_size is 3000000", R"(, "vocab_size": 3000000)"}}) {
+    EXPECT_TRUE(refuses(name, [&] { plan(changes, true); }));
+    EXPECT_NO_THROW(plan(changes, false));
+  }
 }
 
 TEST(ConfigTest, RefusesSizesBeyondItsLimits) {

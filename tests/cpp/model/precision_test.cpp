@@ -1,4 +1,4 @@
-#include "model/precision.h"
+#include "model/model.h"
 
 #include <gtest/gtest.h>
 

@@ -52,7 +52,7 @@ Values values_of(const StoredTensor& stored) {
   Values values(stored.shape[0], stored.elements() / stored.shape[0]);
   std::vector<float> floats(values.data.size());
   if (stored.dtype == "U8") {
-    for (std::size_t i = 0; i < floats.size(); ++i) floats[i] = std::to_integer<std::uint8_t>(stored.data[i]);
+    std::ranges::copy(stored.read<std::uint8_t>(0, std::ssize(floats)), floats.begin());
   } else {
     stored.read_floats(0, floats);
   }

@@ -14,11 +14,14 @@ struct BranchShape {
   Index top_k;  ///< 0 for no routed half.
   bool has_direct;
   bool is_weighted;
+  float multiplier = 1;
 };
 
-constexpr BranchShape kBranchShapes[] = {
-    {1, 8, 0, true, false},   {3, 72, 1, false, true},  {33, 128, 2, false, true}, {70, 576, 0, true, false},
-    {5, 2048, 8, true, true}, {600, 64, 2, true, true}, {37, 96, 3, true, false},  {2, 5128, 2, false, true}};
+constexpr BranchShape kBranchShapes[] = {{1, 8, 0, true, false},        {3, 72, 1, false, true},
+                                         {33, 128, 2, false, true},     {70, 576, 0, true, false},
+                                         {5, 2048, 8, true, true},      {600, 64, 2, true, true},
+                                         {37, 96, 3, true, false},      {2, 5128, 2, false, true},
+                                         {9, 72, 2, true, true, 0.22F}, {9, 72, 0, true, false, 0.22F}};
 
 struct BranchCase {
   BranchCase(Device& device, DType type, const BranchShape& shape)
@@ -36,8 +39,9 @@ struct BranchCase {
       for (Index slot = 0; slot < shape.top_k; ++slot) {
         row = row + routed.slice(positions[token * shape.top_k + slot], 1) * weights(token, slot);
       }
-      sum.paste(token, 0, row);
+      sum.paste(token, 0, row * shape.multiplier);
     }
+    branch.multiplier = shape.multiplier;
     if (shape.top_k > 0) {
       branch.routed = device.activation(type, routed);
       branch.positions = dense(device.indices(positions).data, DType::kI32, shape.tokens, shape.top_k);
@@ -77,11 +81,12 @@ TEST_P(ResidualTest, AddNorm) {
                    rms_norm(residual, weight, kResidualEpsilon), stored_as(type));
 
       op.branch = added.branch;
+      op.gain = shape.multiplier;
       if (shape.tokens % 2 == 1) op.sum = op.residual;
       device().run(op);
       const Values sum = device().read(op.sum);
       expect_close(added.name + "sum", sum, residual + added.sum, stored_as(type));
-      expect_close(added.name + "y", device().read(op.y), rms_norm(sum, weight, kResidualEpsilon),
+      expect_close(added.name + "y", device().read(op.y), rms_norm(sum, weight, kResidualEpsilon) * op.gain,
                    stored_as(type));
     }
   }
@@ -140,7 +145,7 @@ TEST_P(ResidualTest, BranchBackward) {
 
       BranchCase expected = added;
       for (Index token = 0; token < shape.tokens; ++token) {
-        const Values row = d_sum.slice(token, 1);
+        const Values row = d_sum.slice(token, 1) * shape.multiplier;
         for (Index slot = 0; slot < shape.top_k; ++slot) {
           const Index position = added.positions[token * shape.top_k + slot];
           expected.routed.paste(position, 0, row * added.weights(token, slot));
@@ -172,10 +177,12 @@ TEST_P(ResidualTest, ScatterAdd) {
         Values y = normal(targets, hidden, 4);
         const ScatterAdd op{device().activation(type, x), to_parameter ? device().indices(order) : Tensor{},
                             device().indices(sorted),
-                            to_parameter ? device().table(DType::kF32, y) : device().activation(type, y)};
+                            to_parameter ? device().table(DType::kF32, y) : device().activation(type, y),
+                            to_parameter ? 12.0F : 1.0F};
         device().run(op);
         for (int i = 0; i < rows; ++i)
-          y.paste(sorted[i], 0, y.slice(sorted[i], 1) + x.slice(to_parameter ? order[i] : i, 1));
+          y.paste(sorted[i], 0,
+                  y.slice(sorted[i], 1) + x.slice(to_parameter ? order[i] : i, 1) * op.multiplier);
         expect_close(concat(rows, " rows of ", name_of(type), " to ", name_of(op.y.dtype)),
                      device().read(op.y), y, stored_as(op.y.dtype));
       }

@@ -87,15 +87,15 @@ TEST_P(RotaryTest, Embed) {
     const Values table = normal(vocabulary, hidden, 3) * 1.001;
     for (const DType type : device().activation_types()) {
       const Embed op{backend().stage(batch, shape),
-                     device().packed(type == DType::kF32 ? Format::kFp32 : Format::kBf16, 1, table),
-                     device().table(DType::kF32, frequencies),
-                     kGain,
-                     device().activation(type, tokens, hidden),
-                     device().activation(DType::kF32, tokens, shape.head_dim)};
+                     device().packed(type == DType::kF32 ? Format::kFp32 : Format::kBf16, 1, table), kGain,
+                     device().activation(type, tokens, hidden)};
+      const RotaryFactors factors{op.batch, device().table(DType::kF32, frequencies), kGain,
+                                  device().activation(DType::kF32, tokens, shape.head_dim)};
       device().run(op);
+      device().run(factors);
       expect_same_bits(concat("y ", name_of(type)), device().read(op.y),
-                       table.gather(batch.tokens).rounded(type));
-      expect_close("rotary", device().read(op.rotary), rotary, {.absolute = 1e-6});
+                       (table.gather(batch.tokens).rounded(type) * kGain).rounded(type));
+      expect_close("rotary", device().read(factors.y), rotary, {.absolute = 1e-6});
     }
   }
 }

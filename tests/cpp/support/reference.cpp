@@ -30,7 +30,7 @@ struct AttentionHead {
       : query_column(head * shape.head_dim),
         key_column(shape.query_width() + head / (shape.heads / shape.kv_heads) * shape.head_dim),
         value_column(key_column + shape.kv_width()),
-        scale(1 / std::sqrt(shape.head_dim)),
+        scale(shape.multiplier > 0 ? shape.multiplier : 1 / std::sqrt(shape.head_dim)),
         queries(qkv.columns(query_column, shape.head_dim)),
         keys(qkv.columns(key_column, shape.head_dim)),
         values(qkv.columns(value_column, shape.head_dim)),

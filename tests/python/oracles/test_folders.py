@@ -82,7 +82,7 @@ def test_a_wrong_tensor_is_named(folder, edit, message):
 @pytest.mark.parametrize(
     ("changes", "name"),
     [
-        ({"model_type": "mixtral"}, "model_type"),
+        ({"model_type": "mamba"}, "model_type"),
         ({"architectures": ["Qwen3MoeForSequenceClassification"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"mlp_bias": True}, "mlp_bias"),

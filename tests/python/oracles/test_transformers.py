@@ -22,6 +22,9 @@ STRUCTURES = {
     "llama-biases": ("llama", {"attention_bias": True}),
     "qwen3-biases": ("qwen3", {"attention_bias": True}),
     "qwen3_moe-biases": ("qwen3_moe", {"attention_bias": True, "tie_word_embeddings": True}),
+    "granitemoe-biases": ("granitemoe", {"attention_bias": True, "tie_word_embeddings": True}),
+    "mistral-head_dim": ("mistral", {"head_dim": 24, "sliding_window": None}),
+    "mixtral-default-kv-heads": ("mixtral", {"num_attention_heads": 16, "num_key_value_heads": ...}),
     "no-qkv-bias": ("qwen2_moe", {"qkv_bias": False}),
     "ungrouped": ("llama", {"num_key_value_heads": ...}),
     "one-kv-head": ("qwen2", {"num_key_value_heads": 1}),
@@ -44,6 +47,10 @@ FORMULAS = {
     "yarn-mscale": ("llama", {"rope_scaling": {**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}}),
     "yarn-whole-context": ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}),
     "rms_norm_eps": ("qwen3", {"rms_norm_eps": 0.05}),
+    "embedding_multiplier": ("granite", {"embedding_multiplier": ...}),
+    "attention_multiplier": ("granitemoe", {"attention_multiplier": ...}),
+    "residual_multiplier": ("granitemoe", {"residual_multiplier": ...}),
+    "logits_scaling": ("granite", {"logits_scaling": ...}),
     "renormalized": ("qwen2_moe", {"norm_topk_prob": True}),
     "not-renormalized": ("qwen3_moe", {"norm_topk_prob": ...}),
     "top-1": ("qwen2_moe", {"num_experts_per_tok": 1}),
@@ -69,6 +76,31 @@ def test_log_probs_match(variant, tmp_path):
     assert as_written < LOG_PROB_TOLERANCE
     if variant in FORMULAS:
         assert gap_under(tiny_models.config_of(family)) > 100 * LOG_PROB_TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "qwen3_moe"])
+def test_experts_load_under_the_names_that_transformers_has_in_memory(family, tmp_path):
+    model = tiny_models.make(family)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert tiny_models.largest_gap(open_engine(tmp_path, FP32), model) < LOG_PROB_TOLERANCE
+
+
+def test_linear_rope_scaling_lengthens_the_context(tmp_path):
+    scaling = {"type": "linear", "factor": 2.0}
+    model = tiny_models.make("llama", max_position_embeddings=64, rope_scaling=scaling)
+    model.save_pretrained(tmp_path)
+    engine = open_engine(tmp_path, FP32)
+    assert engine.max_positions == 128
+    assert tiny_models.largest_gap(engine, model) < LOG_PROB_TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["mistral", "mixtral"])
+def test_the_context_ends_where_a_sliding_window_would_hide_a_key(family, tmp_path):
+    model = tiny_models.make(family, sliding_window=93)  # The batch's longest sequence.
+    model.save_pretrained(tmp_path)
+    engine = open_engine(tmp_path, FP32)
+    assert engine.max_positions == 93
+    assert tiny_models.largest_gap(engine, model) < LOG_PROB_TOLERANCE
 
 
 def test_the_temperature_divides_the_logits(tmp_path):
@@ -105,7 +137,9 @@ def test_gradients_match_however_the_batch_is_cut(variant, tmp_path):
     model.save_pretrained(tmp_path)
     loss = loss_of(model)
     loss.backward()
-    expected = tiny_models.by_checkpoint_name((name, p.grad) for name, p in model.named_parameters())
+    expected = tiny_models.by_checkpoint_name(
+        ((name, p.grad) for name, p in model.named_parameters()), family
+    )
 
     # One batch; a group cut in two; and no sharing at all.
     for tokens, recompute in [(1024, "off"), (1024, "on"), (90, "on"), (1, "off")]:

@@ -18,7 +18,18 @@ _DENSE = {
     "max_position_embeddings": 256,
 }
 _SPARSE = {**_DENSE, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_WIDE_EXPERTS = {**_DENSE, "num_local_experts": 6, "num_experts_per_tok": 2}
+_MULTIPLIERS = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 1.5,
+}
 CONFIGS = {
+    "granite": _DENSE | _MULTIPLIERS,
+    "granitemoe": _WIDE_EXPERTS | _MULTIPLIERS,
+    "mistral": _DENSE,
+    "mixtral": _WIDE_EXPERTS,
     "llama": _DENSE,
     "qwen2": _DENSE,
     "qwen3": {**_DENSE, "head_dim": 32},
@@ -86,15 +97,19 @@ def largest_gap(engine, model, temperature=1.0):
     return np.abs(ours - torch.cat(log_probs(model, *batch(), temperature)).numpy()).max()
 
 
-def by_checkpoint_name(tensors):
+def by_checkpoint_name(tensors, family=None):
     """Cuts transformers' stacked experts into the tensors of a checkpoint."""
     named = {}
+    is_numbered = family in ("granitemoe", "mixtral")
+    gate, up, down = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
     for name, tensor in tensors:
+        if is_numbered:
+            name = name.replace(".mlp.", ".block_sparse_moe.").replace("router.", "router.layer.")
         module, leaf = name.rsplit(".", 1)
         if not module.endswith(".experts"):
             named[name] = tensor.detach().numpy().copy()
             continue
-        projections = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
+        projections = [gate, up] if leaf == "gate_up_proj" else [down]
         for expert, matrix in enumerate(tensor.detach()):
             for projection, part in zip(projections, matrix.chunk(len(projections)), strict=True):
                 named[f"{module}.{expert}.{projection}.weight"] = part.numpy().copy()

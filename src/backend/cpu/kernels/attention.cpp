@@ -153,7 +153,7 @@ class AttentionTask {
 
 }  // namespace
 
-void attention(Workers& workers, const Attention& op) {
+void run(Workers& workers, const Attention& op) {
   const AttentionSchedule& schedule = schedule_of(op.batch);
   const AttentionShape& shape = op.batch.shape;
   const Index cost = (schedule.pairs / 2 + 4 * op.queries.rows) * shape.query_width();

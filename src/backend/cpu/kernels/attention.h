@@ -13,7 +13,7 @@ struct HeadGroup {
         size(shape.heads / shape.kv_heads),
         dim(shape.head_dim),
         width(padded(dim)),
-        scale(1.0F / __builtin_sqrtf(static_cast<float>(dim))) {}
+        scale(1.0F / shape.score_divisor()) {}
 
   Tensor columns_of(const Tensor& tensor, Index member) const {
     return columns(tensor, (kv_head * size + member) * dim, dim);

@@ -141,7 +141,7 @@ class AttentionBackwardTask {
 
 }  // namespace
 
-void attention_backward(Workers& workers, const AttentionBackward& op) {
+void run(Workers& workers, const AttentionBackward& op) {
   const AttentionSchedule& schedule = schedule_of(op.forward.batch);
   const AttentionShape& shape = op.forward.batch.shape;
   const Index cost = (schedule.pairs + 8 * op.d_y.rows) * shape.query_width();

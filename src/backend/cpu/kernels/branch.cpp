@@ -21,14 +21,16 @@ void form(const Branch& branch, Index token, Index width, float* sum, float* ter
     read_row(branch.routed, branch.positions.row<std::int32_t>(token)[slot], term);
     add_scaled(sum, term, weight_at(branch.weights, token, slot), width);
   }
-  if (!branch.direct) return;
-  read_row(branch.direct, token, term);
-  add_scaled(sum, term, weight_at(branch.direct_weight, token, 0), width);
+  if (branch.direct) {
+    read_row(branch.direct, token, term);
+    add_scaled(sum, term, weight_at(branch.direct_weight, token, 0), width);
+  }
+  if (branch.multiplier != 1) scale_row(sum, sum, branch.multiplier, width);
 }
 
 }  // namespace
 
-void add_norm(Workers& workers, const AddNorm& op) {
+void run(Workers& workers, const AddNorm& op) {
   const Index width = op.residual.cols;
   const Index cost = width * (2 + terms_of(op.branch)) / 2 + (op.quantized ? kQuantizeCost * width : 0);
   workers.for_ranges(op.residual.rows, cost, [&](Index first, Index end, Scratch& scratch) {
@@ -38,6 +40,7 @@ void add_norm(Workers& workers, const AddNorm& op) {
     float* term = take_row(scratch, width);
     RowQuantizer quantizer(op.quantized);
     read_row(op.weight, 0, weight);
+    scale_row(weight, weight, op.gain, width);
     for (Index token = first; token < end; ++token) {
       read_row(op.residual, token, x);
       if (op.branch) {
@@ -56,7 +59,7 @@ void add_norm(Workers& workers, const AddNorm& op) {
   });
 }
 
-void norm_backward(Workers& workers, const NormBackward& op) {
+void run(Workers& workers, const NormBackward& op) {
   const Index width = op.sum.cols;
   const ChunkSums d_weights(workers.fresh_scratch(), op.sum.rows, width);
   workers.for_each(d_weights.chunks(), op.sum.size() * 2, [&](Index chunk, Scratch& scratch) {
@@ -78,7 +81,7 @@ void norm_backward(Workers& workers, const NormBackward& op) {
   d_weights.add_to(op.d_weight);
 }
 
-void branch_backward(Workers& workers, const BranchBackward& op) {
+void run(Workers& workers, const BranchBackward& op) {
   const Branch& branch = op.branch;
   const Branch& d = op.d_branch;
   const Index width = op.d_sum.cols;
@@ -95,6 +98,7 @@ void branch_backward(Workers& workers, const BranchBackward& op) {
     };
     for (Index token = first; token < end; ++token) {
       read_row(op.d_sum, token, d_sum);
+      scale_row(d_sum, d_sum, branch.multiplier, width);
       for (Index slot = 0; slot < branch.positions.cols; ++slot) {
         const Index row = branch.positions.row<std::int32_t>(token)[slot];
         d.weights.row<float>(token)[slot] =
@@ -108,7 +112,7 @@ void branch_backward(Workers& workers, const BranchBackward& op) {
   });
 }
 
-void scatter_add(Workers& workers, const ScatterAdd& op) {
+void run(Workers& workers, const ScatterAdd& op) {
   const Index rows = op.targets.rows;
   const Index width = op.x.cols;
   workers.for_ranges(rows, width / 2, [&](Index first, Index end, Scratch& scratch) {
@@ -121,7 +125,7 @@ void scatter_add(Workers& workers, const ScatterAdd& op) {
       read_row(op.y, target, sum);
       for (Index i = start; i < rows && index_at(op.targets, i) == target; ++i) {
         read_row(op.x, index_at(op.order, i), term);
-        add_scaled(sum, term, 1.0F, width);
+        add_scaled(sum, term, op.multiplier, width);
       }
       write_row(op.y, target, sum);
     }

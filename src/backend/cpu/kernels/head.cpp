@@ -1,5 +1,4 @@
 #include "backend/cpu/kernels/ops.h"
-#include "backend/cpu/scalar_ops.h"
 
 namespace halfbyte::cpu::HB_FAMILY {
 namespace {
@@ -103,12 +102,12 @@ class HeadTask {
 
 }  // namespace
 
-void head(Workers& workers, const Head& op) {
+void run(Workers& workers, const Head& op) {
   workers.for_each(op.logits.rows, op.logits.rows * (200 + 3 * op.logits.cols),
                    [&](Index row, Scratch& scratch) { op.results[row] = HeadTask(op, row, scratch).run(); });
 }
 
-void head_backward(Workers& workers, const HeadBackward& op) {
+void run(Workers& workers, const HeadBackward& op) {
   const Index count = op.logits.cols;
   workers.for_ranges(op.logits.rows, 2 * count, [&](Index first, Index end, Scratch& scratch) {
     float* d = take_row(scratch, count);

@@ -150,7 +150,7 @@ class LinearTask {
 
 }  // namespace
 
-void linear(Workers& workers, const Linear& op) {
+void run(Workers& workers, const Linear& op) {
   const RowBlocks blocks(workers.fresh_scratch(), op.offsets, op.weight.experts, op.y.rows, kLinearRows);
   if (blocks.size() == 0) return;
   const Index groups = ceil_div(op.weight.rows, kGroup);

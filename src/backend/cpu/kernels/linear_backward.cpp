@@ -82,7 +82,8 @@ void bias_gradient(Workers& workers, const LinearBackward& op) {
 
 }  // namespace
 
-void linear_backward(Workers& workers, const LinearBackward& op) {
+void run(Workers& workers, const LinearBackward& op) {
+  if (op.d_weight.dtype != DType::kF32) return narrow_linear_backward(workers, run, op);
   const Matrix& weight = op.weight;
   const Index rows = op.d_y.rows;
   if (rows == 0) return;

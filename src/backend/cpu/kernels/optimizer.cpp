@@ -20,7 +20,8 @@ double chunk_squares(const float* x, Index count) {
 
 }  // namespace
 
-void sum_squares(Workers& workers, const SumSquares& op) {
+void run(Workers& workers, const SumSquares& op) {
+  if (op.x.dtype != DType::kF32) return sum_narrow_squares(workers, op);
   const Index size = op.x.size();
   const Index chunks = ceil_div(size, kOptimizerChunk);
   auto* sums = workers.fresh_scratch().take<double>(chunks);
@@ -33,7 +34,7 @@ void sum_squares(Workers& workers, const SumSquares& op) {
   for (Index chunk = 0; chunk < chunks; ++chunk) *op.total.row<double>() += sums[chunk];
 }
 
-void update(Workers& workers, const Update& op) {
+void run(Workers& workers, const Update& op) {
   workers.for_ranges(op.master.size(), 2, [&](Index first, Index end, Scratch&) {
     const UpdateRule rule = op.rule;
     auto* master = op.master.row<float>();

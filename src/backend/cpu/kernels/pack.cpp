@@ -158,7 +158,7 @@ void decode_tile(const Matrix& matrix, Index expert, Index panel, Index tile, fl
   }
 }
 
-void pack(Workers& workers, const Pack& op) {
+void run(Workers& workers, const Pack& op) {
   const nvfp4::OuterScale* scales = op.y.format == Format::kNvfp4 ? expert_scales(workers, op) : nullptr;
   const Index cost = kPanel * op.y.cols * (is_quantized(op.y.format) ? kQuantizeCost : 1);
   workers.for_ranges(op.y.experts * op.y.scale_rows(), cost, [&](Index first, Index end, Scratch&) {
@@ -166,7 +166,7 @@ void pack(Workers& workers, const Pack& op) {
   });
 }
 
-void unpack(Workers& workers, const Unpack& op) {
+void run(Workers& workers, const Unpack& op) {
   workers.for_ranges(op.x.experts * op.x.scale_rows(), kPanel * op.x.cols,
                      [&](Index first, Index end, Scratch&) {
                        alignas(64) float values[kTileValues];

@@ -275,7 +275,7 @@ void read_quantized_row(const QuantizedRows& x, Index row, Index first, Index co
   }
 }
 
-void quantize_rows(Workers& workers, const QuantizeRows& op) {
+void run(Workers& workers, const QuantizeRows& op) {
   const bool shares_scale = op.y.quantizer.format == Format::kNvfp4 && op.y.quantizer.scope != Scope::kRow;
   const float amax = shares_scale ? amax_in_parallel(workers, op.x) : 0.0F;
   workers.for_ranges(op.x.rows, kQuantizeCost * op.x.cols, [&](Index first, Index end, Scratch& scratch) {
@@ -289,7 +289,7 @@ void quantize_rows(Workers& workers, const QuantizeRows& op) {
   });
 }
 
-void quantize(Workers& workers, const Quantize& op) {
+void run(Workers& workers, const Quantize& op) {
   if (op.quantizer.format == Format::kMxfp8) {
     return workers.for_ranges(op.x.rows, op.x.cols, [&](Index first, Index end, Scratch& scratch) {
       float* values = take_row(scratch, op.x.cols);

@@ -31,7 +31,7 @@ struct HeadNorms {
 
 }  // namespace
 
-void rotate_and_store(Workers& workers, const RotateAndStore& op) {
+void run(Workers& workers, const RotateAndStore& op) {
   const AttentionShape& shape = op.batch.shape;
   const Index dim = shape.head_dim;
   workers.for_ranges(op.qkv.rows, shape.qkv_width(), [&](Index first, Index end, Scratch& scratch) {
@@ -58,7 +58,7 @@ void rotate_and_store(Workers& workers, const RotateAndStore& op) {
   });
 }
 
-void rotate_backward(Workers& workers, const RotateBackward& op) {
+void run(Workers& workers, const RotateBackward& op) {
   const RotateAndStore& forward = op.forward;
   const AttentionShape& shape = forward.batch.shape;
   const Index dim = shape.head_dim;
@@ -87,7 +87,6 @@ void rotate_backward(Workers& workers, const RotateBackward& op) {
       }
     }
   });
-  if (!forward.query_norm) return;
   d_query_norms.add_to(op.d_query_norm);
   d_key_norms.add_to(op.d_key_norm);
 }

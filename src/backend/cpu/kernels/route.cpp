@@ -1,5 +1,4 @@
 #include "backend/cpu/kernels/ops.h"
-#include "backend/cpu/scalar_ops.h"
 
 namespace halfbyte::cpu::HB_FAMILY {
 namespace {
@@ -22,7 +21,7 @@ void softmax(float* values, Index count) {
 
 }  // namespace
 
-void route(Workers& workers, const Route& op) {
+void run(Workers& workers, const Route& op) {
   const Index top_k = op.chosen.cols;
   workers.for_ranges(op.logits.rows, 100 + 10 * op.experts, [&](Index first, Index end, Scratch& scratch) {
     float* shares = take_row(scratch, op.experts);
@@ -47,7 +46,7 @@ void route(Workers& workers, const Route& op) {
   sort_routes(op, workers.fresh_scratch());
 }
 
-void route_backward(Workers& workers, const RouteBackward& op) {
+void run(Workers& workers, const RouteBackward& op) {
   const Route& forward = op.forward;
   const Index top_k = forward.chosen.cols;
   workers.for_ranges(

@@ -155,7 +155,7 @@ float* ChunkSums::start(Index chunk) const {
 }
 
 void ChunkSums::add_to(const Tensor& total) const {
-  if (chunks_ == 0) return;
+  if (chunks_ == 0 || !total) return;
   for (Index chunk = 1; chunk < chunks_; ++chunk) add_scaled(sums_, sums_ + chunk * width_, 1.0F, width_);
   for (Index i = 0; i < total.cols; ++i) total.row<float>()[i] += sums_[i];
 }

@@ -3,7 +3,7 @@
 
 namespace halfbyte::cpu::HB_FAMILY {
 
-void swiglu(Workers& workers, const SwiGlu& op) {
+void run(Workers& workers, const SwiGlu& op) {
   const Index width = op.gate_up.cols / 2;
   const Index cost = width * (2 + (op.quantized ? kQuantizeCost : 0));
   workers.for_ranges(op.gate_up.rows, cost, [&](Index first, Index end, Scratch& scratch) {
@@ -26,7 +26,7 @@ void swiglu(Workers& workers, const SwiGlu& op) {
   });
 }
 
-void swiglu_backward(Workers& workers, const SwiGluBackward& op) {
+void run(Workers& workers, const SwiGluBackward& op) {
   const Index width = op.d_y.cols;
   workers.for_ranges(op.d_y.rows, 3 * width, [&](Index first, Index end, Scratch& scratch) {
     float* gate = take_row(scratch, width);

@@ -1,30 +1,21 @@
 #include "backend/cpu/kernels/ops.h"
 
 namespace halfbyte::cpu::HB_FAMILY {
+namespace {
 
-constinit const Kernels kKernels{
-    .add_norm = add_norm,
-    .quantize_rows = quantize_rows,
-    .linear = linear,
-    .rotate_and_store = rotate_and_store,
-    .attention = attention,
-    .route = route,
-    .swiglu = swiglu,
-    .head = head,
-    .head_backward = head_backward,
-    .linear_backward = linear_backward,
-    .norm_backward = norm_backward,
-    .branch_backward = branch_backward,
-    .swiglu_backward = swiglu_backward,
-    .route_backward = route_backward,
-    .attention_backward = attention_backward,
-    .rotate_backward = rotate_backward,
-    .scatter_add = scatter_add,
-    .quantize = quantize,
-    .pack = pack,
-    .unpack = unpack,
-    .sum_squares = sum_squares,
-    .update = update,
-};
+template <typename Op>
+constexpr Kernel<Op>* kernel_for() {
+  if constexpr (requires(Workers& workers, const Op& op) { run_scalar(workers, op); }) {
+    return run_scalar;
+  } else {
+    return run;
+  }
+}
+
+}  // namespace
+
+#define HB_ENTRY(Op) kernel_for<Op>(),
+constinit const Kernels kKernels{HB_FOR_EACH_OP(HB_ENTRY)};
+#undef HB_ENTRY
 
 }  // namespace halfbyte::cpu::HB_FAMILY

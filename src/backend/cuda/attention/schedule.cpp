@@ -4,8 +4,6 @@
 #include <cstring>
 #include <functional>
 
-#include "core/check.h"
-
 namespace halfbyte::cuda {
 namespace {
 
@@ -37,9 +35,6 @@ std::size_t Stager::append(const std::vector<T>& values) {
 }
 
 std::span<const std::byte> Stager::prepare(const Batch& batch, const AttentionShape& shape, bool hopper) {
-  require(shape.head_dim % 16 == 0 && shape.head_dim <= kMaxHeadDim,
-          "the GPU needs a head_dim that is a multiple of 16, ", "up to ", kMaxHeadDim,
-          ", and this model's is ", shape.head_dim, "; use --device cpu");
   shape_ = shape;
   head_rows_ = std::ssize(batch.head_rows);
   positions_.clear();

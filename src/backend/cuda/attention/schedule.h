@@ -14,13 +14,14 @@
 #include <vector>
 
 #include "backend/batch.h"
+#include "backend/limits.h"
 
 namespace halfbyte::cuda {
 
 inline constexpr int kKeyTile = kPageTokens;
 inline constexpr int kSegment = 256;
 inline constexpr int kGroupRows = 64;  ///< Queries, or in backward keys, for each consumer group.
-inline constexpr int kMaxHeadDim = 128;
+using gpu::kMaxHeadDim;
 
 /// Consumer groups in the kernels that run whole sequences.
 HB_INLINE constexpr int sequence_groups(bool hopper) { return hopper ? 2 : 1; }

@@ -11,9 +11,7 @@
 namespace halfbyte::cuda {
 
 /// Scores times this are in units of log 2, as are all running maxima and `Attention::log_sum`.
-HB_DEVICE float score_scale(const AttentionShape& shape) {
-  return kLog2e / sqrtf(static_cast<float>(shape.head_dim));
-}
+HB_DEVICE float score_scale(const AttentionShape& shape) { return kLog2e / shape.score_divisor(); }
 
 HB_DEVICE Bf16* kv_row(void* store, const KvStore& kv, int kv_head, int slot) {
   return static_cast<Bf16*>(store) + (kv_head * kv.slots + slot) * kv.head_dim;

@@ -6,7 +6,6 @@
 
 #include "backend/cuda/context.h"
 #include "backend/cuda/device/four_over_six.cuh"
-#include "core/check.h"
 
 namespace halfbyte::cuda {
 
@@ -19,10 +18,6 @@ HB_DEVICE uint4* row_cache() {
 /// The number of threads, and so the order of every sum along a row, depends on its width alone.
 inline Grid row_grid(Index rows, Index cols) {
   constexpr Index kMostThreads = 512;
-  constexpr Index kMostCols = 49152;
-  require(cols % Eight::kSize == 0 && cols <= kMostCols,
-          "the GPU needs layer widths that are multiples of 8, up to ", kMostCols,
-          ", and this model has one of ", cols, "; use --device cpu");
   return {static_cast<unsigned>(rows),
           static_cast<int>(std::min(round_up(cols / Eight::kSize, kWarp), kMostThreads)),
           static_cast<int>(2 * cols)};
@@ -63,7 +58,7 @@ HB_DEVICE Eight sum_branch(const Branch& branch, Index token, int col) {
     add(Eight::load(branch.direct.row<Bf16>(token) + col),
         branch.direct_weight ? *branch.direct_weight.row<float>(token) : 1.0F);
   }
-  return total;
+  return Eight::of([&](int i) { return total[i] * branch.multiplier; });
 }
 
 /// Two lanes share a block. Under 4/6 each measures one candidate, which halves the longest chain of work.

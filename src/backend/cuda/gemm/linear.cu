@@ -11,13 +11,8 @@ namespace {
 /// Backward decodes quantized weights into scratch memory, this much at a time.
 constexpr Index kWidenedBytes = Index{1} << 28;
 
-void check_shape(const Matrix& weight, const Tensor& x) {
+void check_types(const Matrix& weight, const Tensor& x) {
   ensure(weight.format != Format::kFp32 && x.dtype == DType::kBf16, "the GPU has no FP32 products");
-  require(weight.experts <= kMaxExperts, "the GPU runs at most ", kMaxExperts,
-          " experts in a layer, and this model has ", weight.experts, "; use --device cpu");
-  require(weight.cols % Eight::kSize == 0,
-          "the GPU needs layer widths that are multiples of 8, and this model has one of ", weight.rows,
-          " x ", weight.cols, "; use --device cpu");
 }
 
 __global__ void apply_outer_scales(QuantizedRows x, Tensor y) {
@@ -75,7 +70,7 @@ void enqueue(Context& context, const Linear& op) {
                         .bias = op.bias.row<float>(),
                         .y = op.y,
                         .rows_per_expert = ceil_div(op.y.rows, op.weight.experts)};
-  check_shape(op.weight, product.x);
+  check_types(op.weight, product.x);
   if (op.weight.format == Format::kNvfp4) return multiply_nvfp4(context, product);
   if (op.weight.format == Format::kMxfp8) return multiply_mxfp8(context, product);
   if (has_few_outputs(op.weight) && !op.offsets) return multiply_few_outputs(context, product);
@@ -84,7 +79,7 @@ void enqueue(Context& context, const Linear& op) {
 
 void enqueue(Context& context, const LinearBackward& op) {
   if (op.d_y.rows == 0) return;
-  check_shape(op.weight, op.d_y);
+  check_types(op.weight, op.d_y);
   if (op.d_x) input_gradient(context, op);
   if (op.d_weight) {
     enqueue(context, WeightGradient{op.d_y, decoded_input(context, op), op.source.row<std::int32_t>(),

@@ -1,10 +1,11 @@
 #pragma once
 
 #include "backend/cuda/context.h"
+#include "backend/limits.h"
 
 namespace halfbyte::cuda {
 
-inline constexpr int kMaxExperts = 512;
+using gpu::kMaxExperts;
 
 /// Rows of BF16 times each one's expert's weights: `Linear`, or the gradient of its input.
 struct Product {

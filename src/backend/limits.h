@@ -1,0 +1,14 @@
+#pragma once
+
+// The shapes that the GPU's kernels can run. `check_gpu_shapes` holds a model to them before it loads.
+
+namespace halfbyte::gpu {
+
+inline constexpr int kWidthMultiple = 8;
+inline constexpr int kMaxWidth = 49152;
+inline constexpr int kHeadDimMultiple = 16;
+inline constexpr int kMaxHeadDim = 128;
+inline constexpr int kMaxExperts = 512;
+inline constexpr int kMaxVocabulary = 1 << 21;
+
+}  // namespace halfbyte::gpu

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "layerwise/streamed_model.h"
+
+namespace halfbyte::layerwise {
+
+/// How one precision's predictions differ from BF16's. All are sums over the scored tokens.
+struct Divergence {
+  std::vector<double> kl;  ///< KL(BF16 || this), for each sequence.
+  double loss = 0;         ///< The negative log-prob of the text.
+  Index agreements = 0;    ///< Tokens at which both have the same likeliest token.
+};
+
+/// The ends of the model: from tokens to a stream, and from a stream to predictions.
+class Ends {
+ public:
+  Ends(const StreamedModel& streamed, const Corpus& corpus, bool for_backward);
+
+  /// With the weights.
+  static Index bytes(const Model& model, Index rows, bool for_backward);
+
+  void embed(const Tensor& stream);
+  /// Adds one batch to each stream's `divergences`, against the first stream.
+  void compare(std::size_t batch, std::span<const Tensor> streams, std::span<Divergence> divergences);
+  /// Writes the gradient of the mean negative log-prob with respect to `stream`.
+  void backward(const Tensor& stream, const Tensor& d_stream);
+
+ private:
+  struct Buffers {
+    Buffers() = default;
+    Buffers(Arena& arena, const Model& model, Index rows, bool for_backward);
+
+    Activations activations;
+    HeadBuffers head;
+    Tensor d_residual;
+    Tensor d_normed;
+  };
+
+  Pass stage(std::size_t batch);
+  void normalize(const Pass& pass, const Tensor& rows);
+  Token token_of(const Target& target) const;
+
+  const StreamedModel& streamed_;
+  const Corpus& corpus_;
+  Arena arena_;
+  Buffers buffers_;
+};
+
+}  // namespace halfbyte::layerwise

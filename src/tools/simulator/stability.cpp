@@ -1,0 +1,86 @@
+#include "tools/simulator/stability.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/random.h"
+#include "tools/simulator/measured.h"
+
+namespace halfbyte::simulator {
+namespace {
+
+// These are chosen, not measured.
+constexpr double kStalenessCapacity = 8;   ///< The mean staleness that alone takes all the capacity.
+constexpr double kBaselineMismatch = 0.8;  ///< What `nvfp4-baseline` takes of it.
+constexpr double kSharedSensitivity = 2;   ///< Of a shared expert's weight, over a routed one's in use.
+constexpr double kDriftRate = 0.1;
+constexpr double kMostDrift = 4;
+constexpr double kSpikeRate = 0.1;  ///< At the threshold.
+constexpr double kFirstReward = 0.3;
+constexpr double kBestReward = 0.8;
+constexpr double kLearningRate = 0.03;
+constexpr double kCollapseRate = 0.1;
+
+constexpr double kLastLayers = 0.15;
+constexpr std::uint64_t kSpikeStream = ~std::uint64_t{0} - 1;
+
+/// Errors in different matrices are taken as independent, so their KLs add. This is the recipe's share of the
+/// KL that quantizing every MLP would give.
+double exposure(const Model& model) {
+  const double layers = model.config.depth();
+  const double last = std::floor(kLastLayers * layers + 0.5);
+  const double early_share = kAudited.last_kept_kl / kAudited.four_over_six_kl;
+  double quantized = 0;
+  double mlps = 0;
+  for (ParameterId id = 0; id < model.parameters.size(); ++id) {
+    const Parameter& parameter = model.parameters[id];
+    if (parameter.layer < 0) continue;
+    const bool is_shared = parameter.role == Role::kSharedExpert;
+    const double weight =
+        static_cast<double>(parameter.rows * parameter.cols) * parameter.active_experts *
+        (is_shared ? kSharedSensitivity : 1) *
+        (parameter.layer < layers - last ? early_share / (layers - last) : (1 - early_share) / last);
+    if (is_shared || parameter.role == Role::kExpert) mlps += weight;
+    // BF16 activations leave one of a product's two errors.
+    if (is_quantized(model.precision.format(id))) {
+      quantized += model.precision.quantizes_input(id) ? weight : weight / 2;
+    }
+  }
+  return quantized / mlps;
+}
+
+double quantization_mismatch(const Model& model) {
+  const Recipe& recipe = model.precision.recipe();
+  const double nvfp4_kl = recipe.four_over_six.enabled ? kAudited.four_over_six_kl : kAudited.plain_kl;
+  const double mxfp8_kl = kAudited.mxfp8_kl * kAudited.four_over_six_kl / kAudited.last_kept_kl;
+  const double kl = (recipe.format == Format::kMxfp8 ? mxfp8_kl : nvfp4_kl) * exposure(model);
+
+  // Both are relative errors. The backward one was measured under the full recipe, and scales as the other.
+  const double forward = std::sqrt(2 * kl);
+  const double backward_per_forward =
+      std::sqrt(2 * (1 - kAudited.backward_cosine)) / std::sqrt(2 * kAudited.last_kept_kl);
+  const double backward = recipe.backward == BackwardMode::kDequantized ? 0 : forward * backward_per_forward;
+  const double baseline = std::sqrt(2 * kAudited.plain_kl) * (1 + backward_per_forward);
+  return kBaselineMismatch * (forward + backward) / baseline;
+}
+
+}  // namespace
+
+Stability::Stability(const Model& model, const Run& run, std::int64_t seed)
+    : quantization(quantization_mismatch(model)) {
+  const RandomKey spikes = RandomKey(seed).child(kSpikeStream);
+  double drift = 0;
+  double reward = kFirstReward;
+  for (const Step& step : run.steps) {
+    const double mismatch = quantization + step.staleness_mean / kStalenessCapacity;
+    const double corrected = std::min(drift, 1.0);
+    drift = std::min(drift + kDriftRate * (mismatch - corrected + (drift - corrected)), kMostDrift);
+    reward += drift < 1 ? kLearningRate * (1 - drift / 2) * (kBestReward - reward)
+                        : -kCollapseRate * (drift - 1) * reward;
+    const double spike_chance = kSpikeRate * std::pow(std::max(mismatch, drift), 4);
+    steps.push_back({mismatch, drift, reward, spikes.child(steps.size()).uniform() < spike_chance});
+    peak_drift = std::max(peak_drift, drift);
+  }
+}
+
+}  // namespace halfbyte::simulator
