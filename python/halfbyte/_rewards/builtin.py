@@ -6,23 +6,31 @@ from typing import Any
 
 from halfbyte._data.gym import import_gym
 from halfbyte._errors import InputError
-from halfbyte._rewards.equivalence import equivalent
-from halfbyte._text.answers import boxed_answer, final_answer, hash_answer, label_text, visible_text
+from halfbyte._rewards.equivalence import equivalent, value_in_sentence
+from halfbyte._text.answers import (
+    boxed_answer,
+    final_answer,
+    final_answer_parts,
+    hash_answer,
+    label_text,
+    visible_text,
+)
 
 
 def math(response: str, ground_truth: Any) -> float | None:
     truths = [
         boxed_answer(text) or hash_answer(text) or final_answer(text) or text for text in _texts(ground_truth)
     ]
-    answer = final_answer(response)
-    if answer is None:
+    parts = final_answer_parts(response)
+    if not parts:
         return None
-    return float(any(equivalent(answer, truth) for truth in truths))
+    return float(any(_is_right(parts, truth) for truth in truths))
 
 
 def exact(response: str, ground_truth: Any) -> float | None:
     truths, text = _texts(ground_truth), visible_text(response)
-    if response.strip() in truths or text in truths or final_answer(response) in truths:
+    is_whole = response.strip() in truths and text  # A label may hold the reasoning too.
+    if is_whole or text in truths or final_answer(response) in truths:
         return 1.0
     return 0.0 if text else None
 
@@ -43,6 +51,13 @@ BUILTINS: dict[str, Callable[..., float | None]] = {
     "exact": exact,
     "reasoning-gym": reasoning_gym,
 }
+
+
+def _is_right(parts: list[str], truth: str) -> bool:
+    """Several boxes are one list, or else each says the same in another form."""
+    if len(parts) > 1:
+        return equivalent(", ".join(parts), truth) or all(equivalent(part, truth) for part in parts)
+    return equivalent(value_in_sentence(parts[0]), value_in_sentence(truth)) or equivalent(parts[0], truth)
 
 
 @cache

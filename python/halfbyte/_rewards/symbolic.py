@@ -5,12 +5,13 @@ which works only on the main thread and waits for the arithmetic in progress.
 """
 
 import atexit
-import cmath
 import logging
 import os
+import re
 import signal
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -20,6 +21,13 @@ from halfbyte._rewards.process import ProcessLost, ServiceProcess
 # The limit is on processor time, so that a verdict does not depend on how busy the machine is.
 _CPU_SECONDS = 2.0
 WALL_SECONDS = 60.0
+
+_UNIT_AS_TEXT = re.compile(
+    r"(?<=\S)\s*\\(?:text[a-z]*|math(?:rm|it|bf)|mbox) ?\{[^{}]*\}(?:\^\{?\d\}?)?"
+    r"(?:[ /]*\\(?:text[a-z]*|mathrm) ?\{[^{}]*\}(?:\^\{?\d\}?)?)*$"
+)
+_LAST_WORD = re.compile(r"(?<![\\a-zA-Z])(?:[a-zA-Z]{3,}|[cdmk]m|[km]g|ft|lb|hr|yr|sq)$")
+_DECIMAL = re.compile(r"-?\d*\.\d+")
 
 _lock = threading.Lock()
 
@@ -67,15 +75,39 @@ class _Comparer:
         expected, given = self._parse(truth), self._parse(answer)
         if not self._library.verify(expected, given, timeout_seconds=None):
             return False
-        # It rounds decimals to six places, which makes all small numbers equal.
         try:
-            first, second = complex(expected[0]), complex(given[0])
+            return "%" in answer + truth or _are_same_number(expected[0], given[0], (truth, answer))
         except Exception:  # Not numbers. SymPy has no one error for that.
             return True
-        return "%" in answer + truth or cmath.isclose(first, second, rel_tol=1e-5) or cmath.isnan(first)
 
     def _parse(self, latex: str) -> Any:
-        as_latex = [self._library.LatexExtractionConfig(boxed_match_priority=0)]
+        """The library's list of units has single letters, and would make 5h equal 5."""
+        latex = _UNIT_AS_TEXT.sub("", latex)
+        config = self._library.LatexExtractionConfig(boxed_match_priority=0)
+        normalization = replace(config.normalization_config, units=bool(_LAST_WORD.search(latex)))
+        as_latex = [replace(config, normalization_config=normalization)]
         return self._library.parse(
             f"\\boxed{{{latex}}}", as_latex, extraction_mode="first_match", parsing_timeout=None
         )
+
+
+def _are_same_number(first: Any, second: Any, texts: tuple[str, str]) -> bool:
+    """math-verify rounds to six places, which makes all small numbers equal, and many large ones."""
+    import sympy
+
+    if not (first.is_number and second.is_number and first.is_finite):
+        return True
+    decimals = [text if _DECIMAL.fullmatch(text) else "" for text in texts]
+    values = [
+        sympy.Rational(d) if d else value.doit() for d, value in zip(decimals, (first, second), strict=True)
+    ]
+    gap, size = abs(sympy.N(values[0] - values[1], 30)), max(abs(sympy.N(value, 30)) for value in values)
+    if any(value.has(sympy.Float) for value in values):
+        return bool(gap <= 1e-5 * size)
+    if decimal := max(decimals, key=len):  # All its digits must be right, up to those of a double.
+        last_place = sympy.Rational(1, 10 ** len(decimal.partition(".")[2]))
+        is_double = len(decimal.replace(".", "").lstrip("-0")) >= 15 and gap < 1e-15 * size
+        return bool(gap <= 1e-5 * size and (gap < 0.999 * last_place or is_double))
+    if all(value.is_Rational for value in values):
+        return bool(values[0] == values[1])
+    return bool(gap <= 1e-90 * size or (0 in values and gap < 1e-90))
