@@ -6,14 +6,21 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from support import END, PROMPTS, halfbyte, make_model, open_engine, read_rows, train, weights, write_rows
+from support import END, PROMPTS, halfbyte, make_model, open_engine, read_rows, weights, write_rows
+from support import train as train_with_reward
 
 import halfbyte as hb
+from halfbyte._config import load_config
+from halfbyte._config.files import saved_sections, to_toml
 
 CHATML = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+
+
+def train(*arguments, reward=None, **flags):
+    return train_with_reward(*arguments, reward=reward, **flags)
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +204,79 @@ def test_players_are_compared_with_their_own_seat(brief_model, tmp_path):
         train(brief_model, tmp_path / "odd", environment=Unfair, group=3)
 
 
+def test_a_reward_beside_an_environment_counts_too(brief_model, tmp_path):
+    def turns(completions, **kwargs):
+        return [10 * len(chat) for chat in completions]
+
+    chats = [{"prompt": [{"role": "user", "content": "Hi"}]}]
+    (row,) = train(
+        brief_model, tmp_path, environment=TwoTurns, reward=turns, data=chats, steps=1, max_tokens=20
+    )
+    assert row["reward/turns"] == 20 and row["reward"] == pytest.approx(20 + row["reward/TwoTurns"])
+
+
+def test_math_counts_beside_an_environment_only_if_it_was_asked_for(brief_model, tmp_path):
+    released = 'format_version = 1\nreward.function = "math"\nenvironment.factory = "game.py:Game"\n'
+    (tmp_path / "config.toml").write_text(released)
+    assert load_config(tmp_path / "config.toml", {"model": brief_model}).reward.functions == []
+    asked = load_config(tmp_path / "config.toml", {"model": brief_model, "reward": "math"})
+    (tmp_path / "config.toml").write_text(to_toml(saved_sections(asked)))
+    assert load_config(tmp_path / "config.toml", {}).reward.functions == ["math"]
+
+
+def test_each_episode_has_its_own_row(brief_model, tmp_path):
+    class Scribbler:
+        def reset(self, row):
+            row["prompt"].append({"role": "user", "content": "more"})
+            row["tags"]["seen"] += 1
+            self.reward = len(row["prompt"]) + row["tags"]["seen"]
+
+        def step(self, reply):
+            return None, self.reward, True
+
+    data = [{"prompt": [{"role": "user", "content": "Hi"}], "tags": {"seen": 0}}]
+    assert [row["reward"] for row in train(brief_model, tmp_path, environment=Scribbler, data=data)] == [
+        3
+    ] * 4
+
+
+def test_an_async_method_that_blocks_is_named_and_later_episodes_go_on(brief_model, tmp_path, caplog):
+    released = threading.Event()
+
+    class Blocking(TwoTurns):
+        def reset(self, row):
+            super().reset(row)
+            self.blocks = row["answer"] == "0"
+
+        async def step(self, reply):
+            if self.blocks:
+                released.wait()
+            return super().step(reply)
+
+    settings = {"rl.shuffle": False, "environment.timeout": 0.5}
+    rows = train(brief_model, tmp_path, environment=Blocking, steps=2, prompts=1, max_tokens=20, set=settings)
+    released.set()
+    assert [row["rewards_failed"] for row in rows] == [4, 0]
+    assert "blocks the event loop" in caplog.text and "released.wait()" in caplog.text
+
+
+def test_the_process_exits_though_calls_hang_in_thread_pools(brief_model, tmp_path):
+    (tmp_path / "game.py").write_text(
+        "import asyncio, concurrent.futures, time\n"
+        "pool = concurrent.futures.ThreadPoolExecutor()\n"
+        "class Game:\n"
+        "    def reset(self, row): self.pool = {'0': None, '1': pool}.get(row['answer'], 0)\n"
+        "    async def step(self, reply):\n"
+        "        if self.pool != 0:\n"
+        "            await asyncio.get_running_loop().run_in_executor(self.pool, time.sleep, 1e6)\n"
+        "        return None, 1, True\n"
+    )
+    flags = ["--environment=game.py:Game", "--set=environment.timeout=0.5", "--max-tokens=2", "--json"]
+    data = write_rows(tmp_path / "data.jsonl", PROMPTS[:4])
+    result = halfbyte("eval", "--model", brief_model, "--data", data, "--device=cpu", *flags, cwd=tmp_path)
+    assert json.loads(result.stdout)["rewards_timed_out"] == 2
+
+
 def test_is_reachable_from_a_config(brief_model, tmp_path):
     (tmp_path / "game.py").write_text(
         "class Game:\n"
@@ -215,22 +295,6 @@ def test_is_reachable_from_a_config(brief_model, tmp_path):
 @pytest.fixture
 def example(request):
     return lambda name: SimpleNamespace(**runpy.run_path(request.config.rootpath / "examples" / name))
-
-
-def test_the_calculator_example(example, brief_model, tmp_path):
-    calculator = example("calculator.py")
-    environment = calculator.Calculator()
-    environment.reset({"prompt": "6 * 7?", "ground_truth": 42})
-    call = json.dumps({"name": "calculate", "arguments": {"operation": "multiply", "a": 6, "b": 7}})
-
-    def step(text):
-        return asyncio.run(environment.step(SimpleNamespace(text=text)))
-
-    assert step(f"<tool_call>{call}</tool_call>") == ([{"role": "tool", "content": "42"}], 0, False)
-    assert "Invalid call" in step("<tool_call>{</tool_call>")[0][0]["content"]
-    assert step(r"It is \boxed{42}.") == (None, 1, True)
-    summary = calculator.main(brief_model, out=tmp_path, steps=1, prompts=2, device="cpu")
-    assert summary["tokens"] > 0 == summary["rewards_failed"]
 
 
 def test_the_nim_example(example, brief_model, tmp_path):

@@ -3,9 +3,11 @@ import json
 
 import numpy as np
 import pytest
-from support import PROMPTS, halfbyte, read_rows, write_rows
+from support import PROMPTS, halfbyte, read_rows, train, write_rows
 
-from halfbyte._training.evaluation import interval, pass_at
+import halfbyte as hb
+from halfbyte._config import load_config
+from halfbyte._training.evaluation import evaluate_alone, interval, pass_at
 
 
 def test_pass_at_k_is_the_share_of_subsets_that_pass():
@@ -26,6 +28,48 @@ def test_the_interval_covers_the_true_mean(scale):
     draws = scale * generator.binomial(4, generator.beta(0.5, 1.5, size=(400, 60))) / 4
     covered = [low <= scale / 4 <= high for low, high in map(interval, draws.tolist())]
     assert 0.92 <= np.mean(covered) < 1
+
+
+def evaluate(model, out, rows, reward, settings=()):
+    flags = {"model": model, "data": rows, "reward": reward, "max_tokens": 2, "device": "cpu"}
+    return evaluate_alone(load_config(None, flags, settings), out)
+
+
+def test_copies_of_a_prompt_are_samples_of_it(tiny_model, tmp_path):
+    rows = [{**row, "copy": copy} for copy in range(16) for row in PROMPTS[:6]]
+    result = evaluate(tiny_model, tmp_path, rows, lambda response, answer: int(answer) < 2)
+    assert (result["prompts"], result["rollouts"]) == (6, 96)
+    assert (result["avg@1_low"], result["avg@1_high"]) == pytest.approx((0.10, 0.70), abs=0.005)
+
+
+def test_pass_at_k_is_of_one_named_reward(tiny_model, tmp_path):
+    def tidy(response):
+        return {"score": 1, "short": 0}
+
+    def correctness(response, answer):
+        return int(answer) < 6
+
+    result = evaluate(tiny_model, tmp_path / "a", PROMPTS, [tidy, correctness])
+    assert (result["pass_reward"], result["pass@1"], result["reward"]) == ("correctness", 0.25, 1.25)
+    assert (result["reward/tidy"], result["reward/correctness"], result["reward/short"]) == (1, 0.25, 0)
+    assert evaluate(tiny_model, tmp_path / "b", PROMPTS, tidy, ["eval.pass_reward=short"])["pass@1"] == 0
+    with pytest.raises(hb.InputError, match="the rewards are tidy, short"):
+        evaluate(tiny_model, tmp_path / "c", PROMPTS, tidy, ["eval.pass_reward=long"])
+
+
+@pytest.mark.parametrize("refill", [False, True])
+def test_a_high_share_of_failed_rewards_stays_in_sight(tiny_model, tmp_path, caplog, refill):
+    def flaky(response, answer, completion_ids):
+        return completion_ids[0] / (int(answer) % 2)
+
+    caplog.set_level("INFO")
+    settings = {"rl.shuffle": False, "algorithm.refill": refill}
+    rows = train(tiny_model, tmp_path, reward=flaky, set=settings)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert [row["rewards_failed_fraction"] for row in rows] == [0.5] * 4 and summary[
+        "rewards_failed_fraction"
+    ] == 0.5
+    assert caplog.text.count("50% of the rewards failed") == 4 and "  failed 50%  " in caplog.text
 
 
 def test_the_command_reports_what_it_saves(tiny_model, tmp_path):

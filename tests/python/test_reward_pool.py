@@ -9,7 +9,7 @@ import pytest
 
 from halfbyte._data import DataSettings, load_dataset
 from halfbyte._errors import InputError
-from halfbyte._rewards import RewardPool, RewardSettings
+from halfbyte._rewards import Batch, Completion, RewardPool, RewardSettings
 
 CHAT = [{"role": "user", "content": "Q"}]
 FUNCTIONS = """
@@ -59,6 +59,23 @@ async def unruly_async(response):
         await asyncio.sleep(1e6)
     return unruly(response)
 
+async def unruly_later(response):
+    if response == "block":
+        time.sleep(1e6)
+    await asyncio.sleep(0.05)
+    return unruly(response)
+
+running, most, hundred = 0, 0, asyncio.Barrier(100)
+
+async def crowd(response):
+    global running, most
+    running += 1
+    most = max(most, running)
+    await hundred.wait()
+    await asyncio.sleep(0.05)
+    running -= 1
+    return most
+
 def too_few(completions):
     return [1.0]
 """
@@ -78,10 +95,24 @@ def row():
 
 
 def grade(pool, row, completions):
-    pool.submit("key", row, completions, [[index] for index in range(len(completions))])
-    ((key, rewards),) = pool.poll(None)
+    pool.submit("key", batch(row, completions))
+    ((key, grades),) = pool.poll(None)
     assert key == "key"
-    return [None if math.isnan(reward) else reward for reward in rewards]
+    return [None if math.isnan(grade.reward) else grade.reward for grade in grades]
+
+
+def batch(row, completions):
+    return Batch(row, [Completion(text, [index]) for index, text in enumerate(completions)])
+
+
+def grade_all(pool, row, groups):
+    for key, completions in enumerate(groups):
+        pool.submit(key, batch(row, completions))
+    results = []
+    while pool.pending:
+        results += pool.poll(None)
+    assert pool.poll(None) == []
+    return [(key, [grade.reward for grade in grades]) for key, grades in sorted(results)]
 
 
 def open_pool(function, **options):
@@ -111,26 +142,52 @@ def test_slimes_convention(file, row):
 def test_answers_not_found_are_counted(row):
     with open_pool("math") as pool:
         assert grade(pool, row, ["Answer: 4", r"Answer: \boxed{4}", "Answer: 5", "4 or so"]) == [1, 1, 0, 0]
-    assert (pool.graded, pool.unanswered, pool.failures) == (4, 1, 0)
+    assert (pool.tally.graded, pool.tally.unanswered, pool.tally.failures) == (4, 1, 0)
 
 
 def test_every_group_comes_back_once_from_a_closure(row):
     offset = 0.5
     with open_pool(lambda response: int(response) + offset, workers=2) as pool:
-        for key in range(200):
-            pool.submit(key, row, [str(key), "0"], [[], []])
-        results = []
-        while pool.pending:
-            results += pool.poll(None)
-        assert pool.poll(None) == []
-    assert sorted(results) == [(key, [key + 0.5, 0.5]) for key in range(200)]
+        results = grade_all(pool, row, [[str(key), "0"] for key in range(200)])
+    assert results == [(key, [key + 0.5, 0.5]) for key in range(200)]
+
+
+def test_async_calls_of_many_groups_run_together_up_to_the_limit(file, row):
+    with open_pool(f"{file}:crowd", concurrency=100) as pool:
+        results = grade_all(pool, row, [["a"] * 8] * 25)
+    assert {reward for _, rewards in results for reward in rewards} == {100}
+
+
+def test_an_async_call_that_takes_its_process_down_costs_only_itself(file, row):
+    with open_pool(f"{file}:unruly_later", timeout=0.5) as pool:
+        assert grade(pool, row, ["one", "crash", "one", "one"]) == [1.0, None, 1.0, 1.0]
+        assert grade(pool, row, ["block", "one"]) == [None, 1.0]
+    assert (pool.tally.failures, pool.tally.timeouts) == (1, 1)
+
+
+def test_each_function_and_each_logged_number_has_a_name(row):
+    def trl(completions, log_metric, log_extra):
+        log_metric("spread", 2)
+        log_metric("spread", 4)
+        log_extra("first", [chat[0]["content"] for chat in completions])
+        return [0.5, None]
+
+    def verl(solution_str, ground_truth):
+        return {"score": -1, "acc": solution_str == ground_truth, "spread": 7, "parsed": None}
+
+    with open_pool(["exact", trl, verl, verl], weights=[1, 2, 1, 0]) as pool:
+        pool.submit(0, batch(row, ["4", "5"]))
+        ((_, (right, wrong)),) = pool.poll(None)
+    verls = {"verl": -1, "acc": 1, "verl/spread": 7, "verl_2": -1, "verl_2/acc": 1, "verl_2/spread": 7}
+    assert right.scores == {"exact": 1, "trl": 0.5, "spread": 3, **verls}
+    assert (right.reward, wrong.reward, wrong.notes, "trl" in wrong.scores) == (1, -1, {"first": "5"}, False)
 
 
 def test_a_bad_call_costs_only_its_own_completion(file, row, caplog):
     with open_pool(f"{file}:unruly", timeout=1) as pool:
         completions = ["raise", "one", "hang", "one", "crash", "nan", "text", "none", "one"]
         assert grade(pool, row, completions) == [1.0 if text == "one" else None for text in completions]
-    assert (pool.failures, pool.timeouts) == (5, 1)
+    assert (pool.tally.failures, pool.tally.timeouts) == (5, 1)
     (logged,) = caplog.messages
     assert "row 1" in logged and f'"{file}", line' in logged and "KeyError: 'raise'" in logged
 
@@ -138,7 +195,7 @@ def test_a_bad_call_costs_only_its_own_completion(file, row, caplog):
 def test_an_async_call_has_its_own_deadline(file, row):
     with open_pool(f"{file}:unruly_async", timeout=0.5) as pool:
         assert grade(pool, row, ["hang", "one", "raise"]) == [None, 1.0, None]
-    assert (pool.failures, pool.timeouts) == (1, 1)
+    assert (pool.tally.failures, pool.tally.timeouts) == (1, 1)
 
 
 @pytest.mark.parametrize(("groups", "returned"), [(2, 2), (100, 7)])
@@ -186,7 +243,7 @@ def test_rows_that_cannot_be_graded_are_refused(file):
 SCRIPT = """
 import subprocess
 from halfbyte._data import Row
-from halfbyte._rewards import RewardPool, RewardSettings
+from halfbyte._rewards import Batch, Completion, RewardPool, RewardSettings
 
 def reward(response):
     subprocess.Popen(["sleep", "600"])
@@ -196,7 +253,7 @@ def reward(response):
 print("started", flush=True)
 try:
     with RewardPool(RewardSettings(reward, workers=1, timeout=600)) as pool:
-        pool.submit(0, Row("Q", None, {}, "row 1"), ["abc"], [[]])
+        pool.submit(0, Batch(Row("Q", None, {}, "row 1"), [Completion("abc", [])]))
         pool.poll(None)
 except KeyboardInterrupt:
     print("interrupted")

@@ -26,7 +26,8 @@ def test_a_run_leaves_a_readable_folder_and_a_model_that_has_learned(tiny_model,
     rows = read_rows(tmp_path / "metrics.jsonl")
     assert [row["step"] for row in rows] == list(range(1, 13))
     documented = (request.config.rootpath / "docs" / "metrics.md").read_text()
-    assert [name for name in [*rows[0], *summary] if f"`{name}`" not in documented] == []
+    names = [name.replace("low_tokens", "NAME") for name in [*rows[0], *summary]]
+    assert [name for name in names if f"`{name}`" not in documented] == []
 
     evaluations = read_rows(tmp_path / "eval.jsonl")
     assert [row["step"] for row in evaluations] == [0, 5, 10, 12]

@@ -11,6 +11,8 @@ def command(
     data: options.Data = None,
     reward: options.Reward = None,
     environment: options.Environment = None,
+    tools: options.Tools = None,
+    environment_factory: options.EnvironmentFactory = None,
     samples: Annotated[
         int | None, option("--samples", "K", "Completions of each prompt. Default: 1.")
     ] = None,
@@ -30,7 +32,14 @@ def command(
     from halfbyte._config import load_config
     from halfbyte._training.evaluation import estimates_in, evaluate_alone
 
-    flags = {"model": model, "reward": reward, "environment": environment, "recipe": recipe, "device": device}
+    flags: dict[str, object] = {
+        "model": model,
+        "reward": reward,
+        "environment": environment,
+        "recipe": recipe,
+        "device": device,
+    }
+    flags |= {"tools": tools, "environment_factory": environment_factory}
     own = {
         "source": data,
         "samples": samples,
@@ -43,16 +52,15 @@ def command(
     if json:
         print_json(result)
         return
-    print_fields(
-        {
-            "Prompts": f"{result['prompts']:,}, sampled {result['samples']} times each",
-            **estimates_in(result),
-            "Length": f"{result['length_mean']:,.1f} tokens; {result['truncated_fraction']:.1%} cut short",
-            **(
-                {"Failed": f"{result['rewards_failed']:,} rewards, counted as 0"}
-                if result["rewards_failed"]
-                else {}
-            ),
-            "Completions": result["completions"],
-        }
-    )
+    fields = {
+        "Prompts": f"{result['prompts']:,}, sampled {result['rollouts'] / result['prompts']:.4g} times each",
+        **estimates_in(result),
+        "Length": f"{result['length_mean']:,.1f} tokens; {result['truncated_fraction']:.1%} cut short",
+    }
+    if "tool_calls_mean" in result:
+        fields["Tools"] = f"{result['tool_calls_mean']:.2f} calls a rollout; {result['tool_errors']:,} errors"
+    if result["rewards_failed"]:
+        fields["Failed"] = (
+            f"{result['rewards_failed']:,} rewards ({result['rewards_failed_fraction']:.1%}), counted as 0"
+        )
+    print_fields(fields | {"Completions": result["completions"]})

@@ -15,8 +15,17 @@ RunFile = Annotated[
 ]
 Model = Annotated[str | None, option("--model", "M", "A Hugging Face folder or hub id, or a checkpoint.")]
 Data = Annotated[str | None, option("--data", "F", "Prompts: a file, a glob or a hub dataset.")]
-Reward = Annotated[str | None, option("--reward", "R", "math (the default), exact, or file.py:function.")]
+Reward = Annotated[
+    list[str] | None,
+    option("--reward", "R", "math (the default), exact, or file.py:function; several add up."),
+]
 Environment = Annotated[str | None, option("--environment", "E", "file.py:Class, for multi-turn episodes.")]
+Tools = Annotated[
+    list[str] | None, option("--tools", "T", "file.py:function, for the model to call; may be repeated.")
+]
+EnvironmentFactory = Annotated[
+    str | None, option("--environment-factory", "E", "file.py:Class, whose methods are tools, as in TRL.")
+]
 Recipe = Annotated[
     str | None,
     option(

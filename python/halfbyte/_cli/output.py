@@ -31,6 +31,16 @@ def print_summary(summary: Mapping[str, Any], measure: str = "Held-out reward") 
     ):
         if before is not None and after is not None:
             fields[label] = f"{before:.3f} before, {after:.3f} after"
+    parts = {
+        name: value for name, value in summary.items() if name.startswith("reward/") and value is not None
+    }
+    if len(parts) > 1:
+        fields |= {name: f"{value:.3f} after" for name, value in parts.items()}
+    if summary["rewards_failed"]:
+        share = summary["rewards_failed_fraction"]
+        fields["Failed rewards"] = (
+            f"{summary['rewards_failed']:,} ({share:.1%}), left out of the training reward"
+        )
     if summary["logprob_diff_max"] is not None:
         gap, checked = summary["logprob_diff_max"], summary["tokens_checked"]
         fields["Log-prob gap"] = f"{gap:.3g} at most, between sampler and trainer, over {checked:,} tokens"

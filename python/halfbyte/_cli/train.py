@@ -14,6 +14,8 @@ def command(
     data: options.Data = None,
     reward: options.Reward = None,
     environment: options.Environment = None,
+    tools: options.Tools = None,
+    environment_factory: options.EnvironmentFactory = None,
     recipe: options.Recipe = None,
     device: options.Device = None,
     steps: Annotated[int | None, option("--steps", "N", "RL steps in all. Default: 100.")] = None,

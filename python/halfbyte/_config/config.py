@@ -19,6 +19,7 @@ from halfbyte._config.sections import (
 from halfbyte._data.settings import DataSettings
 from halfbyte._errors import InputError
 from halfbyte._rewards.settings import RewardSettings
+from halfbyte._tools.settings import ToolSettings
 
 Sections = dict[str, dict[str, Any]]
 
@@ -27,6 +28,7 @@ PYTHON_SECTIONS: dict[str, type] = {
     "data": DataSettings,
     "reward": RewardSettings,
     "environment": EnvironmentSettings,
+    "tools": ToolSettings,
     "run": RunSettings,
     "eval": EvalSettings,
     "log": LogSettings,
@@ -48,6 +50,7 @@ class Config:
     data: DataSettings
     reward: RewardSettings
     environment: EnvironmentSettings
+    tools: ToolSettings
     run: RunSettings
     eval: EvalSettings
     log: LogSettings
@@ -60,12 +63,27 @@ class Config:
     @classmethod
     def build(cls, given: Sections) -> "Config":
         settings = native_settings({name: given.get(name, {}) for name in NATIVE_DEFAULTS})
+        if given.get("environment", {}).get("factory") or given.get("tools", {}).get("environment_factory"):
+            given = given | {
+                "reward": {"function": [], **given.get("reward", {})}
+            }  # It has a reward of its own.
         sections: dict[str, Any] = {
             name: build_section(name, kind, given.get(name, {})) for name, kind in PYTHON_SECTIONS.items()
         }
         config = cls(**sections, settings=settings, native=json.loads(settings.to_json()))
         config.eval_sampling()
+        if not config.reward.functions and not config.has_environment:
+            raise InputError('reward.function is empty; give "math", "exact" or "file.py:function"')
+        if config.environment.factory and config.tools.are_used:
+            raise InputError(
+                "an environment with `step` answers the model itself, so it takes no tools and no "
+                "environment_factory; give one or the other"
+            )
         return config
+
+    @property
+    def has_environment(self) -> bool:
+        return bool(self.environment.factory or self.tools.environment_factory)
 
     def sections(self) -> Sections:
         """Every field, with the value that it has in effect."""

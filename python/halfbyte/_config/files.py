@@ -16,7 +16,14 @@ from halfbyte._records import FORMAT_VERSION
 from halfbyte._text import read_text
 
 _PYTHON_OBJECT = "<given from Python: "
-_PATHS = ("model.path", "data.source", "eval.source", "reward.function", "environment.factory")
+_PATHS: tuple[str, ...] = (
+    "model.path",
+    "data.source",
+    "eval.source",
+    "reward.function",
+    "environment.factory",
+)
+_PATHS += ("tools.functions", "tools.environment_factory")
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -30,6 +37,8 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(
             f"{path} is not valid TOML: {error}" + (f", in {line[:200]!a}" if line else "")
         ) from None
+    if "format_version" in document:
+        _drop_unused_default_reward(document)
     version = document.pop("format_version", FORMAT_VERSION)
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
@@ -37,6 +46,15 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
             "upgrade Halfbyte"
         )
     return document
+
+
+def _drop_unused_default_reward(saved: dict[str, Any]) -> None:
+    """The first release saved an unused "math" beside an environment. One that counts is saved in a list."""
+    reward, environment = saved.get("reward"), saved.get("environment")
+    has_environment = isinstance(environment, dict) and environment.get("factory")
+    if has_environment and isinstance(reward, dict) and reward.get("function") == "math":
+        del reward["function"]
+        reward.pop("weights", None)
 
 
 def check_restorable(sections: Sections) -> None:
@@ -54,11 +72,16 @@ def saved_sections(config: Config) -> Sections:
     """The config as plain values, with local paths made absolute."""
     sections = config.sections()
     sections["run"]["out"] = os.path.abspath(config.run.out)
+    if config.environment.factory:
+        sections["reward"]["function"] = config.reward.functions
     for path in _PATHS:
         name, key = path.split(".")
         value = sections[name][key]
         is_rows = key == "source" and isinstance(value, list | tuple) and not are_names(list(value))
-        sections[name][key] = _stand_in(value) if is_rows else _located(value)
+        if key == "environment_factory" and isinstance(value, Mapping):
+            sections[name][key] = {kind: _located(factory) for kind, factory in value.items()}
+        else:
+            sections[name][key] = _stand_in(value) if is_rows else _located(value)
     return {name: _plain(section) for name, section in sections.items()}
 
 

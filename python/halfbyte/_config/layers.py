@@ -25,6 +25,8 @@ FLAGS = {
     "data": "data.source",
     "reward": "reward.function",
     "environment": "environment.factory",
+    "tools": "tools.functions",
+    "environment_factory": "tools.environment_factory",
     "recipe": "recipe.preset",
     "device": "engine.device",
     "steps": "rl.steps",
@@ -68,6 +70,8 @@ def read_layers(
 ) -> list[Layer]:
     """`flags` go by the names in FLAGS or by their keys, and None stands for one that was not given."""
     given = {FLAGS.get(flag, flag): value for flag, value in flags.items() if value is not None}
+    if isinstance(rewards := given.get("reward.function"), list) and len(rewards) == 1:
+        given["reward.function"] = rewards[0]
     if not isinstance(overrides, Mapping):
         overrides = dict(map(_parse_assignment, [overrides] if isinstance(overrides, str) else overrides))
     return [_flatten(read_toml(file), f"{file}: ") if file else {}, given, _flatten(overrides, "")]

@@ -50,6 +50,7 @@ class EvalSettings:
     limit: _Count = 0
     every: _Count = 0
     samples: _Several = 1
+    pass_reward: str = ""
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None

@@ -14,7 +14,7 @@ from halfbyte._data.splits import ALL, split_called
 from halfbyte._data.table import Record, Table
 from halfbyte._errors import InputError
 from halfbyte._text.answers import boxed_answer, hash_answer
-from halfbyte._text.prompts import is_token_ids
+from halfbyte._text.prompts import Prompt, is_token_ids
 
 # Those that hold a whole conversation, with its answer.
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
@@ -28,15 +28,18 @@ class Dataset:
     """Lines to show at the start of a run."""
 
 
-def load_dataset(settings: DataSettings) -> Dataset:
-    """Reads every source in order. Repeated rows are reported, and kept."""
+def load_dataset(settings: DataSettings, default_prompt: Prompt | None = None) -> Dataset:
+    """Reads every source in order. Repeated rows are reported, and kept.
+
+    With `default_prompt`, a row need not have one.
+    """
     rows: list[Row] = []
     remarks: list[str] = []
     taken: dict[str, list[tuple[str, int]]] = {}
     for table in tables(settings, remarks):
         if not table.records:
             raise InputError(f"{table.name} has no rows; give data with at least one prompt")
-        read, description = _rows_of(_own_split(table, settings.split, remarks), settings)
+        read, description = _rows_of(_own_split(table, settings.split, remarks), settings, default_prompt)
         rows += read
         taken.setdefault(description, []).append((table.name, len(read)))
     notes = []
@@ -70,7 +73,7 @@ def _own_split(table: Table, wanted: str, remarks: list[str]) -> Table:
     return replace(table, records=kept)
 
 
-def _rows_of(table: Table, settings: DataSettings) -> tuple[list[Row], str]:
+def _rows_of(table: Table, settings: DataSettings, default_prompt: Prompt | None) -> tuple[list[Row], str]:
     """The rows of one table, and which columns they were taken from."""
     bare_column = settings.prompt_column or "prompt"
     records = [
@@ -87,7 +90,9 @@ def _rows_of(table: Table, settings: DataSettings) -> tuple[list[Row], str]:
         "data.label_column",
         first,
     )
-    rows = [_row(record, prompt_column, label_column, table.is_columnar) for record in records]
+    rows = [
+        _row(record, prompt_column, label_column, table.is_columnar, default_prompt) for record in records
+    ]
 
     labels = f'labels from "{".".join(label_column)}"' if label_column else "no labels"
     if label_column and columns.fold(label_column[-1]) in ("answer", "solution"):
@@ -116,10 +121,16 @@ def _rows_of(table: Table, settings: DataSettings) -> tuple[list[Row], str]:
 
 
 def _row(
-    record: Record, prompt_column: columns.Column, label_column: columns.Column | None, is_padded: bool
+    record: Record,
+    prompt_column: columns.Column,
+    label_column: columns.Column | None,
+    is_padded: bool,
+    default_prompt: Prompt | None,
 ) -> Row:
     origin, value = record
     prompt = columns.value_at(value, prompt_column)
+    if default_prompt and columns.is_blank(prompt):
+        prompt = default_prompt
     if prompt is None and prompt_column[0] not in value:
         raise columns.missing_column(origin, ".".join(prompt_column), value, "data.prompt_column")
     label = columns.value_at(value, label_column) if label_column else None

@@ -111,7 +111,7 @@ def _encode_batch(
     None stands for a prompt far beyond `max_prompt_tokens`.
     """
     try:
-        arguments = [_template_args(row, settings) for row in rows]
+        arguments = [template_args_of(row, settings) for row in rows]
         if len(set(map(repr, arguments))) == 1:  # Equal dicts may differ in order, which templates show.
             prompts = [row.prompt for row in rows]
             return tokenizer.encode_prompts(
@@ -129,7 +129,7 @@ def _encode_batch(
     return [_encode_batch([row], tokenizer, settings)[0] for row in rows]
 
 
-def _template_args(row: Row, settings: DataSettings) -> dict[str, Any]:
+def template_args_of(row: Row, settings: DataSettings) -> dict[str, Any]:
     """The run's arguments, overridden by TRL's columns "chat_template_kwargs" and "tools"."""
     own = _structured(row, "chat_template_kwargs", dict)
     arguments = {**settings.template_args, **{key: value for key, value in own.items() if value is not None}}

@@ -1,142 +1,194 @@
-"""Calls a reward function in the convention that its signature shows: TRL's, verl's, slime's or plain."""
+"""Calls a reward function as the stack that it was written for does, and checks what it returns."""
 
-import inspect
-from collections.abc import Callable, Mapping
+import math
+import reprlib
+import statistics
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from halfbyte._data import Row
-from halfbyte._data.columns import LABEL_COLUMNS
 from halfbyte._errors import InputError
-
-_TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
-_VERL_ARGUMENTS = {"prompt", "solution_str", "completion_ids", "data_source", "extra_info"}
-
-
-class Group(NamedTuple):
-    """The completions of one prompt."""
-
-    row: Row
-    completions: list[str]
-    completion_ids: list[list[int]]
+from halfbyte._rewards import slime
+from halfbyte._rewards.batch import Batch, Completion
+from halfbyte._rewards.chat_text import ChatText
+from halfbyte._rewards.loading import load_function, users_traceback
+from halfbyte._rewards.settings import Reward, name_of
+from halfbyte._rewards.signature import Convention, Signature
+from halfbyte._user_code import CallTimeout
 
 
-class Signature(NamedTuple):
-    """What the pool needs to know of a function."""
+class Failure(NamedTuple):
+    message: str
+    timed_out: bool = False
 
-    name: str
-    takes_group: bool
-    is_async: bool
-    needs_columns: frozenset[str]
 
-    def calls(self, group_size: int) -> list[range]:
-        """The completions that each call grades. Those of an async function are awaited together."""
-        if self.takes_group or self.is_async:
-            return [range(group_size)]
-        return [range(index, index + 1) for index in range(group_size)]
+@dataclass(frozen=True)
+class Score:
+    value: float | None
+    """None is a built-in's "no answer" and TRL's "does not apply"."""
+
+    logged: dict[str, float | str] = field(default_factory=dict)
+    """What else the function logged or returned."""
+
+
+Outcome = Score | Failure
+"""One function's verdict on one completion."""
 
 
 class RewardFunction:
-    """`completions` marks TRL's convention, `solution_str` verl's, and a leading `args, sample` slime's."""
+    def __init__(self, reward: Reward, extra: Mapping[str, Any]) -> None:
+        self.function = load_function(reward) if isinstance(reward, str) else reward
+        self.extra = extra
+        self.signature = Signature.of(name_of(reward), self.function, extra)
 
-    def __init__(self, name: str, function: Callable[..., Any], extra: Mapping[str, Any]) -> None:
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except (TypeError, ValueError):
-            raise InputError(f"the reward {name} has no signature; wrap it in a Python function") from None
-        named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-        takes_group = "completions" in named
-        is_plain = not takes_group and "solution_str" not in named
 
-        self._function = function
-        self._extra = extra
-        self._is_slime = list(named)[:2] == ["args", "sample"]
-        self._positional = _plain_roles(name, parameters, extra) if is_plain else {}
-        self._keywords = named.keys() - self._positional.keys()
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+class Call:
+    """One call of a function. `start` gives its result, or what to await for it, and `finish` reads that."""
 
-        required = {key for key in self._keywords if named[key].default is named[key].empty} - extra.keys()
-        supplied = {"ground_truth", *(_TRL_ARGUMENTS if takes_group else _VERL_ARGUMENTS)}
-        self.signature = Signature(
-            name,
-            takes_group,
-            is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
-            needs_columns=frozenset(required - supplied),
-        )
+    def __init__(self, reward: RewardFunction, batch: Batch) -> None:
+        self._reward, self._signature, self._batch = reward, reward.signature, batch
+        self._metrics: dict[str, list[float]] = {}
+        self._columns: dict[str, list[Any]] = {}
 
-    def takes(self, keyword: str) -> bool:
-        if keyword in self._keywords or self._is_slime:
-            return True
-        return self._takes_any and isinstance(keyword, str) and keyword not in self._positional
+    def start(self) -> Any:
+        leading: list[Any] = []
+        offered: dict[str, Any] = {}
+        match self._signature.convention:
+            case Convention.PLAIN:
+                leading, offered = self._plain()
+            case Convention.TRL:
+                offered = self._trl()
+            case Convention.VERL:
+                offered = self._verl(self._batch.completions[0]) | self._asked_by_name()
+            case Convention.VERL_BATCH:
+                each = [self._verl(completion) for completion in self._batch.completions]
+                offered = {f"{name}s": [values[name] for values in each] for name in each[0]}
+            case Convention.SLIME | Convention.SLIME_GROUP:
+                samples = slime.samples(self._batch)
+                arguments = slime.arguments(self._batch, self._reward.extra)
+                leading = [arguments, samples if self._signature.takes_group else samples[0]]
+        offered |= self._reward.extra
+        for parameter in self._signature.parameters[: len(leading)]:
+            offered.pop(parameter.name, None)
+        keywords = {name: value for name, value in offered.items() if self._signature.takes(name)}
+        return self._reward.function(*leading, **keywords)
 
-    def call_on_group(self, group: Group) -> Any:
-        row, size = group.row, len(group.completions)
-        completions: list[Any] = list(group.completions)
-        if isinstance(row.prompt[0], Mapping):
-            completions = [[{"role": "assistant", "content": text}] for text in completions]
-        offered = {
-            **{name: [value] * size for name, value in {"ground_truth": row.label, **row.columns}.items()},
-            "prompts": [row.prompt] * size,
-            "completions": completions,
-            "completion_ids": group.completion_ids,
-            "trainer_state": None,
-            "log_extra": _ignore,
-            "log_metric": _ignore,
-        }
-        return self._function(**self._accepted(offered))
-
-    def call_on_one(self, group: Group, index: int) -> Any:
-        row = group.row
-        if self._is_slime:
-            sample = SimpleNamespace(
-                prompt=row.prompt,
-                response=group.completions[index],
-                response_length=len(group.completion_ids[index]),
-                label=row.label,
-                metadata=row.columns.get("metadata") or {},
+    def finish(self, result: Any) -> list[Outcome]:
+        size, values = len(self._batch.completions), [result]
+        if self._signature.takes_group:
+            values = result.tolist() if hasattr(result, "tolist") else result
+            is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+            if not is_list or len(values := list(values)) != size:
+                raise InputError(f"it returned {reprlib.repr(values)}; return a list of {size} numbers")
+        means = {name: statistics.fmean(logged) for name, logged in self._metrics.items()}
+        key = self._reward.extra.get("reward_key") or "score"
+        return [
+            _outcome(
+                value, key, means | {name: c[index] for name, c in self._columns.items() if index < len(c)}
             )
-            return self._function(SimpleNamespace(**self._extra), sample)
+            for index, value in enumerate(values)
+        ]
+
+    def _plain(self) -> tuple[list[Any], dict[str, Any]]:
+        row, completion = self._batch.row, self._batch.completions[0]
+        values = {"response": completion.text, "label": row.label, "prompt": row.prompt}
+        roles = self._signature.plain_roles(row.columns)
         offered = {
             "data_source": None,
             "extra_info": {},
             **row.columns,
             "prompt": row.prompt,
-            "solution_str": group.completions[index],
+            "solution_str": completion.text,
             "ground_truth": row.label,
-            "completion_ids": group.completion_ids[index],
+            "completion_ids": completion.tokens,
+            **{name: values[role] for name, role in roles.items()},
+            **self._reward.extra,
         }
         leading = []
-        for name, role in self._positional.items():
-            # In f(response, tests), the second parameter asks for a column and not for the label.
-            is_column = role == "ground_truth" and name in row.columns and name not in LABEL_COLUMNS
-            leading.append(offered[name if is_column else role])
-        return self._function(*leading, **self._accepted(offered))
+        for parameter in self._signature.parameters:
+            if not parameter.is_positional or parameter.name not in offered:
+                break
+            leading.append(offered[parameter.name])
+        return leading + [offered.pop(name) for name in roles if name.startswith("*")], offered
 
-    def _accepted(self, offered: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in {**offered, **self._extra}.items() if self.takes(key)}
+    def _trl(self) -> dict[str, Any]:
+        row, completions, state = self._batch.row, self._batch.completions, self._batch.state
+        chats = [self._trl_chat(completion) for completion in completions]
+        columns = {"ground_truth": row.label, **row.columns}
+        offered = {
+            **{name: [value] * len(completions) for name, value in columns.items()},
+            "prompts": [prompt for prompt, _ in chats],
+            "completions": [reply for _, reply in chats],
+            "completion_ids": [completion.tokens for completion in completions],
+            "trainer_state": SimpleNamespace(
+                global_step=state.steps_taken,
+                max_steps=state.steps,
+                epoch=state.epoch,
+                log_history=[],
+                is_local_process_zero=True,
+                is_world_process_zero=True,
+            ),
+            "log_extra": lambda column, values: self._columns.setdefault(str(column), []).extend(values),
+            "log_metric": lambda name, value: self._metrics.setdefault(str(name), []).append(float(value)),
+        }
+        if any(completion.environment is not None for completion in completions):
+            offered["environments"] = [completion.environment for completion in completions]
+        return offered
+
+    def _trl_chat(self, completion: Completion) -> tuple[Any, Any]:
+        """The prompt and the completion."""
+        prompt: Any = completion.prompt or self._batch.row.prompt
+        reply = completion.messages or [{"role": "assistant", "content": completion.text}]
+        if isinstance(prompt[0], Mapping):
+            return prompt, reply
+        if isinstance(prompt, str):
+            system = self._batch.state.system_prompt
+            chat = [{"role": "system", "content": system}] if system else []
+            prompt = ChatText(prompt, [*chat, {"role": "user", "content": prompt}])
+        return prompt, ChatText(completion.text, reply)
+
+    def _verl(self, completion: Completion) -> dict[str, Any]:
+        row = self._batch.row
+        extra_info = row.columns.get("extra_info") or {}
+        if isinstance(extra_info, Mapping):
+            turns = 1 + len(completion.messages or [completion])  # verl counts the prompt as one.
+            extra_info = {"num_turns": turns, "rollout_reward_scores": {}, **extra_info}
+        return {
+            "data_source": row.columns.get("data_source"),
+            "solution_str": completion.transcript or completion.text,
+            "ground_truth": row.label,
+            "extra_info": extra_info,
+        }
+
+    def _asked_by_name(self) -> dict[str, Any]:
+        """verl passes no columns, so one never overrides a default. A function that needs one gets it."""
+        row, given = self._batch.row, ("data_source", "solution_str", "ground_truth", "extra_info")
+        needed = [p.name for p in self._signature.parameters if p.is_required and p.name not in given]
+        own = {"prompt": row.prompt, "completion_ids": self._batch.completions[0].tokens}
+        return {name: row.columns[name] for name in needed if name in row.columns} | {
+            name: value for name, value in own.items() if self._signature.names(name)
+        }
 
 
-def _plain_roles(name: str, parameters: list[inspect.Parameter], extra: Mapping[str, Any]) -> dict[str, str]:
-    """What each leading parameter of `f([prompt,] response[, ground_truth])` gets, whatever its name."""
-    roles: dict[str, str] = {}
-    waiting = ["solution_str", "ground_truth"]
-    for parameter in parameters:
-        if not waiting or parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
-            break
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            return roles | {f"*{role}": role for role in waiting}
-        has_default = parameter.default is not parameter.empty and parameter.default is not None
-        is_option = (has_default and parameter.name not in LABEL_COLUMNS) or parameter.name in extra
-        if parameter.name in _VERL_ARGUMENTS:
-            roles[parameter.name] = parameter.name
-        elif is_option and "solution_str" not in waiting:
-            break
-        else:
-            roles[parameter.name] = waiting.pop(0)
-    if "solution_str" in waiting:
-        raise InputError(f"the reward {name} takes no response; define it as f(response, ground_truth)")
-    return roles
+def failure_of(error: BaseException) -> Failure:
+    is_ours = isinstance(error, InputError | CallTimeout)
+    return Failure(str(error) if is_ours else users_traceback(error), isinstance(error, CallTimeout))
 
 
-def _ignore(*arguments: Any, **keywords: Any) -> None:
-    """Stands in for TRL's logging callbacks."""
+def _outcome(value: Any, key: str, logged: dict[str, Any]) -> Outcome:
+    number = value
+    if isinstance(value, Mapping):
+        number = value.get(key)
+        logged |= {str(name): other for name, other in value.items() if name != key}
+    if value is not None and (number := _finite(number)) is None:
+        return Failure(f'it returned {reprlib.repr(value)}; return a finite number, or a dict with a "{key}"')
+    kept = {name: str.__str__(v) if isinstance(v, str) else _finite(v) for name, v in logged.items()}
+    return Score(number, {name: v for name, v in kept.items() if v is not None})
+
+
+def _finite(value: Any) -> float | None:
+    try:
+        return float(value) if not isinstance(value, str | bytes) and math.isfinite(value) else None
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None

@@ -1,115 +1,82 @@
-"""The worker's side of the pool: loads the reward functions, calls them and checks what they return."""
+"""The worker's side of the pool: loads the reward functions, and answers calls."""
 
+import asyncio
 import inspect
-import math
 import pickle
-import reprlib
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from halfbyte._errors import InputError
-from halfbyte._rewards.calling import Group, RewardFunction, Signature
-from halfbyte._rewards.loading import load_function, users_traceback
+from halfbyte._rewards.calling import Call, Outcome, RewardFunction, failure_of
+from halfbyte._rewards.loading import users_traceback
+from halfbyte._rewards.signature import Signature
+from halfbyte._user_code import new_event_loop, within
 
 
-class Failure(NamedTuple):
-    message: str
-    timed_out: bool = False
-
-
-Outcome = float | Failure | None
-"""One function's verdict on one completion. None is a built-in's "no answer" and TRL's "does not apply"."""
-
-
-def plan(signatures: Sequence[Signature], group_size: int) -> list[tuple[int, range]]:
-    """The calls that grade a group, in order: a function's index, and the completions that it covers."""
-    return [(index, span) for index, s in enumerate(signatures) for span in s.calls(group_size)]
+class Request(NamedTuple):
+    number: int
+    function: int
+    size: int
+    pickled_batch: bytes
 
 
 class Grader:
-    def __init__(self, pickled_settings: bytes) -> None:
+    """Answers each request with its outcomes, before it reads the next."""
+
+    def __init__(self, pickled: bytes) -> None:
         try:
-            settings = pickle.loads(pickled_settings)
+            rewards, extra, self._timeout = pickle.loads(pickled)
         except Exception as error:
             raise InputError(
                 "the reward could not be loaded in a worker; give it as file.py:function\n"
                 + users_traceback(error)
             ) from None
-        self._timeout = settings.timeout
-        self._functions = [
-            RewardFunction(reward, load_function(reward), settings.args)
-            if isinstance(reward, str)
-            else RewardFunction(getattr(reward, "__name__", type(reward).__name__), reward, settings.args)
-            for reward in settings.functions
-        ]
-        for key in settings.args:
-            if not any(function.takes(key) for function in self._functions):
-                raise InputError(f'no reward function takes the argument "{key}"; remove it from reward.args')
+        self._functions = {index: RewardFunction(reward, extra) for index, reward in rewards.items()}
 
-    def describe(self) -> list[Signature]:
-        return [function.signature for function in self._functions]
+    def describe(self) -> dict[int, Signature]:
+        return {index: function.signature for index, function in self._functions.items()}
 
-    def answer(self, request: tuple[bytes, int]) -> Iterator[list[Outcome]]:
-        """The outcomes of each call of the plan, from the given one on."""
-        pickled_group, first_call = request
-        group = pickle.loads(pickled_group)
-        for index, span in plan(self.describe(), len(group.completions))[first_call:]:
-            try:
-                yield self._call(self._functions[index], group, span)
-            except (Exception, SystemExit) as error:
-                yield [_failure(error)] * len(span)
+    def answer(self, request: Request) -> Iterator[Any]:
+        try:
+            call = self._call(request)
+            result = call.start()
+            if inspect.isawaitable(result):  # From a plain function that wraps an async one.
+                result = self._loop.run_until_complete(result)
+            outcomes = call.finish(result)
+        except (Exception, SystemExit) as error:
+            outcomes = [failure_of(error)] * request.size
+        yield outcomes
 
-    def _call(self, function: RewardFunction, group: Group, span: range) -> list[Outcome]:
-        if not function.signature.takes_group:
-            return [_outcome(v) for v in self._awaited([function.call_on_one(group, i) for i in span])]
-        (values,) = self._awaited([function.call_on_group(group)])
-        if isinstance(values, Failure):
-            return [values] * len(span)
-        values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple) or len(values) != len(span):
-            raise InputError(f"it returned {reprlib.repr(values)}; return a list of {len(span)} numbers")
-        return [_outcome(value) for value in values]
-
-    def _awaited(self, values: list[Any]) -> list[Any]:
-        """Awaits the results of an async function together, each under the deadline."""
-        if not inspect.isawaitable(values[0]):
-            return values
-        import asyncio
-
-        async def settle(value: Awaitable[Any]) -> Any:
-            try:
-                async with asyncio.timeout(self._timeout) as deadline:
-                    return await value
-            except Exception as error:
-                if deadline.expired():
-                    return Failure(f"no result within {self._timeout:g} s", timed_out=True)
-                return _failure(error)
-
-        async def settle_all() -> list[Any]:
-            return await asyncio.gather(*map(settle, values))
-
-        return list(self._loop.run_until_complete(settle_all()))
+    def _call(self, request: Request) -> Call:
+        return Call(self._functions[request.function], pickle.loads(request.pickled_batch))
 
     @cached_property
-    def _loop(self) -> Any:
+    def _loop(self) -> asyncio.AbstractEventLoop:
         """One for the worker's life, since the clients that async rewards keep are bound to a loop."""
-        import asyncio
-
-        return asyncio.new_event_loop()
+        return new_event_loop()
 
 
-def _failure(error: BaseException) -> Failure:
-    return Failure(str(error) if isinstance(error, InputError) else users_traceback(error))
+class AsyncGrader(Grader):
+    """Runs calls side by side. Sends None when it can take another, and (number, outcomes) as each ends."""
 
+    def serve(self, connection: Any) -> None:
+        tasks = set()
 
-def _outcome(value: Any) -> Outcome:
-    if value is None or isinstance(value, Failure):
-        return value
-    number = value.get("score") if isinstance(value, Mapping) else value
-    try:
-        if not isinstance(number, str | bytes) and math.isfinite(number):  # type: ignore[arg-type]
-            return float(number)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        pass
-    return Failure(f'it returned {reprlib.repr(value)}; return a finite number, or a dict with a "score"')
+        def take_request() -> None:
+            task = self._loop.create_task(self._grade(connection.recv(), connection))
+            tasks.add(task)
+            task.add_done_callback(tasks.discard)
+            self._loop.call_soon(connection.send, None)  # After the call's first step, which may block.
+
+        self._loop.add_reader(connection.fileno(), take_request)
+        self._loop.run_forever()
+
+    async def _grade(self, request: Request, connection: Any) -> None:
+        outcomes: list[Outcome]
+        try:
+            call = self._call(request)
+            outcomes = call.finish(await within(call.start(), self._timeout))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            outcomes = [failure_of(error)] * request.size
+        connection.send((request.number, outcomes))

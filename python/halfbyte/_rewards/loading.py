@@ -1,4 +1,4 @@
-"""Finds the code that a name stands for. A reward's file is only ever imported in a worker."""
+"""Finds the code that a name stands for."""
 
 import difflib
 import importlib
@@ -14,6 +14,7 @@ from typing import Any
 
 from halfbyte._data.gym import import_gym
 from halfbyte._errors import InputError
+from halfbyte._rewards import slime
 from halfbyte._rewards.builtin import BUILTINS
 
 
@@ -51,7 +52,7 @@ def users_traceback(error: BaseException) -> str:
     """An error in full, from the first frame that is not ours."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(
-        ("halfbyte.", "importlib", "asyncio")
+        ("halfbyte.", "importlib", "asyncio", "concurrent.futures")
     ):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
@@ -62,7 +63,6 @@ def _split(name: str) -> tuple[str, str]:
     return place, attribute
 
 
-@cache
 def _import(place: str, kind: str) -> ModuleType:
     path = Path(place).expanduser()
     if place.endswith(".py") and not path.is_file():
@@ -70,12 +70,17 @@ def _import(place: str, kind: str) -> ModuleType:
     try:
         return _import_file(path.resolve()) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "slime":
+            slime.provide_types()
+            return _import(place, kind)
         raise InputError(
             f"the {kind}'s module {place} could not be imported:\n{users_traceback(error)}"
         ) from None
 
 
+@cache
 def _import_file(path: Path) -> ModuleType:
+    """Once, so that the tools, environments and rewards of one file share its globals."""
     # The file may import its neighbours, but must not hide a module of the same name, such as math.
     sys.path.append(str(path.parent))
     name = path.stem if path.stem not in {*sys.modules, *sys.stdlib_module_names} else f"_reward_{path.stem}"

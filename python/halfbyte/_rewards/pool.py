@@ -1,121 +1,138 @@
 """Grades groups of completions in the background."""
 
 import contextlib
-import logging
-import math
 import queue
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from halfbyte._data import Row
 from halfbyte._errors import InputError
-from halfbyte._rewards.builtin import BUILTINS
-from halfbyte._rewards.calling import Group, Signature
-from halfbyte._rewards.grader import Failure, Grader, Outcome, plan
-from halfbyte._rewards.process import Cancelled, ProcessLost, ServiceProcess
+from halfbyte._rewards.batch import Batch
+from halfbyte._rewards.calling import Failure, Outcome, RewardFunction
+from halfbyte._rewards.grader import AsyncGrader, Grader
+from halfbyte._rewards.process import ProcessLost, ServiceProcess
 from halfbyte._rewards.settings import RewardSettings
+from halfbyte._rewards.signature import Convention, Signature
 from halfbyte._rewards.symbolic import WALL_SECONDS
-
-_log = logging.getLogger("halfbyte")
-
-# Groups in a row with no reward at all that stop the run: from its start, and once some reward was given.
-_PATIENCE_AT_START = 8
-_PATIENCE_LATER = 64
-# Time-outs that stop a run in which no call has ever returned.
-_TIMEOUTS_AT_START = 16
-# An async function is cancelled by its worker, which is killed only if that fails.
-_ASYNC_GRACE_SECONDS = 2.0
+from halfbyte._rewards.tally import Grade, Tally
+from halfbyte._rewards.workers import AsyncWorker, LocalWorker, ProcessWorker, Task, Tasks, Worker
+from halfbyte._user_code import EventLoop, Runner
 
 
 class Graded(NamedTuple):
     key: Any
-    rewards: list[float]
-    """One for each completion; NaN where a function failed or timed out."""
+    grades: list[Grade]
 
 
-class _Job(NamedTuple):
+@dataclass
+class _Job:
     key: Any
     origin: str
-    size: int
-    pickled_group: bytes
+    outcomes: list[dict[int, Outcome]]
+    """For each completion, by function."""
+
+    calls_left: int = 0
 
 
 class RewardPool:
-    """Worker processes, each kept by a thread, so deadlines hold whatever the caller is busy with.
+    """Workers, each kept by a thread, so deadlines hold whatever the caller is busy with.
 
-    Use it as a context manager, from one thread. The counters cover the completions that `poll` has returned.
+    Use it as a context manager, from one thread. With `beside_environments`, the functions that can ask for
+    TRL's `environments` run in this process, on that loop and runner. `own_scores` names the rewards that
+    the caller adds to ours.
     """
 
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(
+        self,
+        settings: RewardSettings,
+        beside_environments: tuple[EventLoop, Runner] | None = None,
+        own_scores: Sequence[str] = (),
+    ) -> None:
         self.pending = 0
         """Groups submitted and not yet returned."""
-        self.graded = 0
-        self.failures = 0
-        self.timeouts = 0
-        self.unanswered = 0
-        """Completions in which a built-in reward found no answer. They score 0."""
-        self.first_failure: str | None = None
+        self.tally = Tally(settings, own_scores)
 
-        self._settings = settings
-        self._functions = settings.functions
-        self._weights = list(settings.weights) or [1.0] * len(self._functions)
-        self._is_builtin = [isinstance(f, str) and f in BUILTINS for f in self._functions]
-        self._signatures: list[Signature] = []
-        self._workers: list[tuple[ServiceProcess, threading.Thread]] = []
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._done: queue.SimpleQueue[tuple[_Job, list[list[Outcome]]] | Exception] = queue.SimpleQueue()
-        self._failed_in_a_row = 0
-        self._last_failure = ""
-        self._report_lock = threading.Lock()
+        self._settings, self._beside_environments = settings, beside_environments
+        self._signatures: dict[int, Signature] = {}
+        self._local: dict[int, RewardFunction] = {}
+        self._queues: dict[int, Tasks] = {}
+        self._workers: list[tuple[Worker, Tasks, threading.Thread]] = []
+        self._done: queue.SimpleQueue[_Job | Exception] = queue.SimpleQueue()
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         """Starts the workers. A reward that cannot be loaded is refused here."""
-        pickled = _pickled(self._settings, "the reward", "give it as file.py:function")
-        processes = [ServiceProcess(Grader, pickled) for _ in range(self._settings.worker_count)]
         try:
-            self._signatures = processes[0].start()
-        except ProcessLost as lost:
-            raise InputError(f"the reward could not be loaded: {lost}") from None
-        for process in processes:
-            thread = threading.Thread(target=self._keep, args=(process,), name="reward", daemon=True)
-            self._workers.append((process, thread))
-            thread.start()
+            self._start_local_workers()
+            self._start_processes()
+            slime = (Convention.SLIME, Convention.SLIME_GROUP)
+            for key in self._settings.args:
+                if not any(s.takes(key) or s.convention in slime for s in self._signatures.values()):
+                    raise InputError(
+                        f'no reward function takes the argument "{key}"; remove it from reward.args'
+                    )
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        for process, _thread in self._workers:
-            process.cancel()
-            self._jobs.put(None)
-        for _process, thread in self._workers:
-            thread.join()
+        for worker, tasks, _thread in self._workers:
+            worker.cancel()
+            tasks.put(None)
+        for worker, _tasks, thread in self._workers:
+            if isinstance(worker, ProcessWorker):
+                thread.join()
         self._workers.clear()
-        if error_type is None and self.graded and not self._has_succeeded:
-            raise self._hopeless()  # The run was too short to exhaust our patience.
+        if error_type is None:
+            self.tally.close()
 
     def check(self, rows: Iterable[Row]) -> None:
         """Refuses, before a run starts, rows that lack a label or a column which a function needs."""
-        compares = [f for f in self._functions if f in ("math", "exact")]
+        compares = [f for f in self._settings.functions if f in ("math", "exact")]
+        shapes: dict[frozenset[str], Row] = {}
         for row in rows:
             if compares and row.label is None:
                 raise InputError(
                     f'{row.origin} has no label, which the "{compares[0]}" reward needs; '
                     "add one, or set data.label_column"
                 )
-            for signature in self._signatures:
-                if missing := signature.needs_columns - row.columns.keys():
+            shapes.setdefault(frozenset(row.columns), row)
+        for row in shapes.values():
+            for index, signature in self._signatures.items():
+                columns = [*row.columns, *(["environments"] if index in self._local else [])]
+                if missing := signature.missing_columns(columns):
                     raise InputError(
-                        f'the reward {signature.name} takes "{min(missing)}", but {row.origin} has only the '
+                        f'the reward {signature.name} takes "{missing[0]}", but {row.origin} has only the '
                         f"columns {list(row.columns)}; rename the parameter or set it in reward.args"
                     )
 
-    def submit(self, key: Any, row: Row, completions: list[str], completion_ids: list[list[int]]) -> None:
-        """Queues one prompt's completions. `key` comes back with their rewards."""
+    def submit(self, key: Any, batch: Batch) -> None:
+        """Queues one prompt's completions. `key` comes back with their grades."""
         if not self._workers:
             raise RuntimeError("RewardPool.submit needs the pool to be open: use it in a `with` block")
-        group = _pickled(Group(row, completions, completion_ids), row.origin, "keep plain values in the data")
-        self._jobs.put(_Job(key, row.origin, len(completions), group))
+        size = len(batch.completions)
+        job = _Job(key, batch.row.origin, [{} for _ in range(size)])
+        portable = [replace(completion, environment=None) for completion in batch.completions]
+        pickled: dict[tuple[int, int], bytes] = {}
+        tasks = []
+        for index, signature in sorted(self._signatures.items()):
+            count = size if signature.takes_group else 1
+            for first in range(0, size, count):
+                if index not in self._local and (first, count) not in pickled:
+                    part = replace(batch, completions=portable[first : first + count], first=first)
+                    pickled[first, count] = _pickled(part, job.origin, "keep plain values in the data")
+                sent = batch if index in self._local else pickled[first, count]
+                tasks.append(
+                    Task(index, count, sent, self._timeout(index), partial(self._take, job, index, first))
+                )
+        job.calls_left = len(tasks)
         self.pending += 1
+        for task in tasks:
+            self._queues[task.function].put(task)
 
     def poll(self, timeout: float | None = 0.0) -> list[Graded]:
         """The groups finished so far, in any order.
@@ -127,99 +144,81 @@ class RewardPool:
         with contextlib.suppress(queue.Empty):
             while self.pending:
                 done = self._done.get(block=not results, timeout=timeout)
-                self.pending -= 1
                 if isinstance(done, Exception):
                     raise done
-                results.append(self._tally(*done))
+                self.pending -= 1
+                results.append(Graded(done.key, self.tally.grade(done.outcomes, done.origin)))
         return results
 
-    def _keep(self, process: ServiceProcess) -> None:
-        with contextlib.suppress(Cancelled, InputError, ProcessLost):  # The first job meets it again.
-            process.start()
-        while job := self._jobs.get():
-            try:
-                self._done.put((job, self._grade(process, job)))
-            except ProcessLost as lost:
-                self._done.put(InputError(f"the reward could not be loaded again: {lost}"))
-            except Exception as error:
-                self._done.put(error)
-        process.stop()
+    def _start_local_workers(self) -> None:
+        if self._beside_environments is None:
+            return
+        loop, runner = self._beside_environments
+        for index, reward in enumerate(self._settings.functions):
+            function = RewardFunction(reward, self._settings.args)
+            if function.signature.convention is Convention.TRL and function.signature.takes("environments"):
+                self._local[index], self._signatures[index] = function, function.signature
+        has_async = any(function.signature.is_async for function in self._local.values())
+        count = min(self._settings.concurrency, 256) if has_async else 1
+        self._start(list(self._local), count, lambda _: LocalWorker(self._local, loop, runner))
 
-    def _grade(self, process: ServiceProcess, job: _Job) -> list[list[Outcome]]:
-        """Each function's outcome for each completion. A lost worker costs only the call that it was in."""
-        outcomes: list[list[Outcome]] = [[] for _ in self._signatures]
-        is_working = False
-        for call, (function, span) in enumerate(plan(self._signatures, job.size)):
-            if not is_working:
-                process.start()
-                process.send((job.pickled_group, call))
-                is_working = True
-            try:
-                verdicts = process.receive(self._deadline(function))
-            except ProcessLost as lost:
-                verdicts = [Failure(str(lost), lost.timed_out)] * len(span)
-                is_working = False
-            outcomes[function] += verdicts
-            for verdict in verdicts:
-                if isinstance(verdict, Failure):
-                    self._report(function, verdict, job)
-        return outcomes
+    def _start_processes(self) -> None:
+        """Async functions have processes of their own, where no plain function holds up the event loop."""
+        settings = self._settings
+        rewards = {index: f for index, f in enumerate(settings.functions) if index not in self._local}
+        if not rewards:
+            return
+        pickled = _pickled(
+            (rewards, settings.args, settings.timeout), "the reward", "give it as file.py:function"
+        )
+        first = ServiceProcess(Grader, pickled)
+        try:
+            signatures = first.start()
+        except ProcessLost as lost:
+            raise InputError(f"the reward could not be loaded: {lost}") from None
+        self._signatures |= signatures
+        plain = [index for index, signature in signatures.items() if not signature.is_async]
+        if not plain:
+            first.stop()
+        self._start(
+            plain,
+            settings.worker_count,
+            lambda n: ProcessWorker(ServiceProcess(Grader, pickled) if n else first),
+        )
+        count = min(settings.worker_count, settings.concurrency)
+        self._start(
+            [index for index in signatures if index not in plain],
+            count,
+            lambda n: AsyncWorker(ServiceProcess(AsyncGrader, pickled), (settings.concurrency + n) // count),
+        )
 
-    def _deadline(self, function: int) -> float:
-        if self._functions[function] == "math":  # It has limits of its own, and may have to load SymPy.
-            return self._settings.timeout + WALL_SECONDS
-        return self._settings.timeout + (_ASYNC_GRACE_SECONDS if self._signatures[function].is_async else 0)
+    def _start(self, functions: list[int], count: int, make_worker: Callable[[int], Worker]) -> None:
+        tasks = Tasks()
+        self._queues |= dict.fromkeys(functions, tasks)
+        for worker in map(make_worker, range(count if functions else 0)):
+            thread = threading.Thread(target=self._keep, args=(worker, tasks), name="reward", daemon=True)
+            self._workers.append((worker, tasks, thread))
+            thread.start()
 
-    def _report(self, function: int, failure: Failure, job: _Job) -> None:
-        """Shows the first failure at once, since the rest of its group may take many deadlines."""
-        name = self._signatures[function].name
-        if failure.timed_out:
-            message = f"the reward {name} timed out on {job.origin}: {failure.message}; see reward.timeout"
-        else:
-            message = f"the reward {name} failed on {job.origin}:\n{failure.message}"
-        with self._report_lock:
-            self._last_failure = message
-            if self.first_failure is None:
-                self.first_failure = message
-                _log.warning("%s\nFurther failures are only counted.", message)
+    def _keep(self, worker: Worker, tasks: Tasks) -> None:
+        try:
+            worker.work(tasks)
+        except Exception as error:
+            self._done.put(error)
 
-    def _tally(self, job: _Job, outcomes: list[list[Outcome]]) -> Graded:
-        rewards = [self._combine(verdicts, job) for verdicts in zip(*outcomes, strict=True)]
-        self.graded += len(rewards)
-        self._failed_in_a_row = self._failed_in_a_row + 1 if all(map(math.isnan, rewards)) else 0
-        if self._has_succeeded:
-            is_hopeless = self._failed_in_a_row >= _PATIENCE_LATER
-        else:
-            is_hopeless = self._failed_in_a_row >= _PATIENCE_AT_START or self.timeouts >= _TIMEOUTS_AT_START
-        if is_hopeless:
-            raise self._hopeless()
-        return Graded(job.key, rewards)
+    def _take(self, job: _Job, function: int, first: int, outcomes: list[Outcome]) -> None:
+        with self._lock:
+            for index, outcome in enumerate(outcomes, first):
+                job.outcomes[index][function] = outcome
+                if isinstance(outcome, Failure):  # At once: the rest of the group may take many deadlines.
+                    self.tally.report(function, outcome, job.origin)
+            job.calls_left -= 1
+            if not job.calls_left:
+                self._done.put(job)
 
-    def _combine(self, verdicts: tuple[Outcome, ...], job: _Job) -> float:
-        """One completion's reward: the weighted sum over the functions that apply to it."""
-        terms, is_unanswered = [], False
-        for index, verdict in enumerate(verdicts):
-            if isinstance(verdict, Failure):
-                self.timeouts += verdict.timed_out
-                self.failures += not verdict.timed_out
-                return math.nan
-            if verdict is not None:
-                terms.append(self._weights[index] * verdict)
-            elif self._is_builtin[index]:
-                is_unanswered = True
-        if not terms and not is_unanswered:
-            self._report(0, Failure("it returned None; return a number"), job)
-            self.failures += 1
-            return math.nan
-        self.unanswered += is_unanswered
-        return float(sum(terms))
-
-    @property
-    def _has_succeeded(self) -> bool:
-        return self.graded > self.failures + self.timeouts
-
-    def _hopeless(self) -> InputError:
-        return InputError(f"stopping, because the reward keeps failing. Most recently, {self._last_failure}")
+    def _timeout(self, function: int) -> float:
+        # `math` has limits of its own, and may have to load SymPy.
+        return self._settings.timeout + (WALL_SECONDS if self._settings.functions[function] == "math" else 0)
 
 
 def _pickled(value: Any, what: str, mend: str) -> bytes:

@@ -10,6 +10,8 @@ import fcntl
 import os
 import select
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -25,7 +27,7 @@ _MAIN = "import sys; sys.path[:] = sys.argv[2:]; from halfbyte._rewards.process 
 
 
 class Service(Protocol):
-    """What runs in the child."""
+    """What runs in the child. One that has `serve(connection)` reads and answers requests by itself."""
 
     def describe(self) -> Any:
         """Sent to the parent once, when the service is ready."""
@@ -54,11 +56,12 @@ class ServiceProcess:
         self._child: subprocess.Popen[bytes] | None = None
         self._description: Any = None
         self._cancelled = False
+        self._send_timeout = 0.0
         self._lock = threading.Lock()
 
     def start(self) -> Any:
         """Starts the child unless it is running, and returns the service's description."""
-        if self._child is None or self._has_spoken(0):  # An idle child speaks only by dying.
+        if self._child is None or self.has_spoken(0):  # An idle child speaks only by dying.
             self.stop()
             self._spawn()
             self.send(self._recipe)
@@ -68,14 +71,21 @@ class ServiceProcess:
                 raise InputError(problem)
         return self._description
 
-    def send(self, request: Any) -> None:
-        with contextlib.suppress(OSError):  # The `receive` that follows reports a dead child.
+    def send(self, request: Any, timeout: float = _START_SECONDS) -> None:
+        """The `receive` that follows reports a child that is dead, or too busy to read."""
+        with contextlib.suppress(OSError):
+            if timeout != self._send_timeout:
+                self._send_timeout = timeout
+                with socket.fromfd(self._connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as pipe:
+                    pipe.setsockopt(
+                        socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(timeout) + 1, 0)
+                    )
             self._connection.send(request)
 
     def receive(self, timeout: float) -> Any:
         """The next reply. If none comes in time the child is killed."""
         try:
-            if self._has_spoken(timeout):
+            if self.has_spoken(timeout):
                 return self._connection.recv()
         except (EOFError, OSError):
             status = self.stop()
@@ -106,7 +116,7 @@ class ServiceProcess:
             self._cancelled = True
             self._kill()
 
-    def _has_spoken(self, timeout: float) -> bool:
+    def has_spoken(self, timeout: float) -> bool:
         """Connection.poll would build a selector for every reply."""
         poller = select.poll()
         poller.register(self._connection, select.POLLIN)
@@ -122,6 +132,7 @@ class ServiceProcess:
             if self._cancelled:
                 raise Cancelled
             self._connection, theirs = Pipe()
+            self._send_timeout = 0.0
             watched, self._lifeline = Pipe(duplex=False)
             with theirs, watched:
                 self._child = subprocess.Popen(
@@ -159,6 +170,8 @@ def serve() -> None:
             connection.send((str(error) if isinstance(error, InputError) else traceback.format_exc(), None))
             return
         connection.send((None, service.describe()))
+        if hasattr(service, "serve"):
+            service.serve(connection)
         while True:
             for reply in service.answer(connection.recv()):
                 connection.send(reply)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from halfbyte._errors import InputError
+from halfbyte._rewards.signature import unwrapped
 
 Reward = str | Callable[..., Any]
 
@@ -30,10 +31,11 @@ class RewardSettings:
     workers: int = 0
     """Worker processes. 0 means half of the cores, and at most 8."""
 
+    concurrency: int = 256
+    """The most calls of async functions that run at once, over all workers."""
+
     def __post_init__(self) -> None:
         count = len(self.functions)
-        if count == 0:
-            raise InputError('reward.function is empty; give "math", "exact" or "file.py:function"')
         for function in self.functions:
             if not isinstance(function, str) and not callable(function):
                 raise InputError(f"reward.function holds {function!r}; give a name or a function")
@@ -45,6 +47,8 @@ class RewardSettings:
             raise InputError(f"reward.timeout is {self.timeout}; give seconds above 0, and at most 86400")
         if not 0 <= self.workers <= 1024:
             raise InputError(f"reward.workers is {self.workers}; give 1 to 1024, or 0 to choose by the cores")
+        if not 1 <= self.concurrency <= 65536:
+            raise InputError(f"reward.concurrency is {self.concurrency}; give 1 to 65536")
 
     @property
     def functions(self) -> list[Reward]:
@@ -55,3 +59,11 @@ class RewardSettings:
     @property
     def worker_count(self) -> int:
         return self.workers or min(8, max(1, len(os.sched_getaffinity(0)) // 2))
+
+
+def name_of(reward: Reward) -> str:
+    """What follows "reward/" in the metrics."""
+    if isinstance(reward, str):
+        return reward.rpartition(":")[2]
+    function = unwrapped(reward)
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")

@@ -149,6 +149,10 @@ class Tokenizer:
             for prompt in checked
         ]
 
+    def render_chat(self, chat: Sequence[Message], template_args: Mapping[str, Any]) -> str:
+        """What the template makes of a chat, to learn its ways. Empty if there is none."""
+        return self._template.prompt(chat, template_args) if self._template else ""
+
     def encode_turn(
         self, messages: Sequence[Message], *, last_token: int, template_args: Mapping[str, Any] | None = None
     ) -> list[int]:

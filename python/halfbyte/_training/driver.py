@@ -87,9 +87,9 @@ class _Driver:
         files, data, self._held_out = inputs
         self._files = files
         self._judge = stack.enter_context(open_judge(config, files))
-        self._judge.check(data.rows, group_size)
+        data = self._judge.prepare(data, group_size)
         if self._held_out is not None:
-            self._judge.check(self._held_out.rows, config.eval.samples)
+            self._held_out = self._judge.prepare(self._held_out, config.eval.samples)
 
         longest = max(map(len, data.token_ids))
         self._engine = engine = stack.enter_context(open_engine(files, longest))
@@ -107,7 +107,7 @@ class _Driver:
 
         folder.rewind(loop.steps_taken)
         write_atomically(folder.config, to_toml(saved_sections(config)))
-        self._exchange = Exchange(loop, data, self._judge, group_size)
+        self._exchange = Exchange(loop, data, self._judge, group_size, loop.steps_taken)
         self._saver = checkpoints.Saver(loop, folder, files, config.run)
         self._track = stack.enter_context(open_trackers(config, folder.path, loop.steps_taken))
 
@@ -156,8 +156,8 @@ class _Driver:
         return summary
 
     def _record(self, update: Mapping[str, float], trained: list[int]) -> dict[str, Any]:
-        row = metrics_row({**update, **self._judge.take_metrics()})
-        groups = [self._exchange.groups.pop(ticket) for ticket in trained]
+        groups, figures = self._exchange.take_trained(trained)
+        row = metrics_row({**update, **figures})
         self._folder.metrics.append([row])
         if shown := groups[: self._config.log.samples]:
             self._folder.samples.append({"step": row["step"], **group.record()} for group in shown)
@@ -168,8 +168,9 @@ class _Driver:
     def _warn_about(self, row: Mapping[str, Any]) -> None:
         """Each of these is said once; the metrics go on counting."""
         troubles = {
-            "the sampler's and the trainer's log-probs differ (logprob_diff_max)": row["logprob_diff_max"]
-            > 0,
+            "the sampler's and the trainer's log-probs differ (logprob_diff_max)": (
+                row["tokens_checked"] > 0 and row["logprob_diff_max"] != 0  # As is one that is NaN.
+            ),
             "a gradient was not finite, so its update was skipped (updates_skipped)": row["updates_skipped"]
             > 0,
             "every group's rewards were equal, so the step had nothing to learn from (dead_groups)": (
@@ -192,7 +193,9 @@ class _Driver:
             self._saver.settle(wait=False)  # A checkpoint need not wait for a long evaluation to count.
             return bool(self._signals.received)
 
-        result = evaluate(self._engine, self._held_out, self._judge, self._config, completions, should_stop)
+        result = evaluate(
+            self._engine, self._held_out, self._judge, self._config, completions, should_stop, step
+        )
         if result is not None:
             folder.evaluations.append([{"step": step, **result}])
             self._track("eval", {"step": step, **result})

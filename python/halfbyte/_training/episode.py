@@ -1,22 +1,21 @@
-"""Plays one episode of a user's environment, on its own thread. docs/environments.md has the protocol."""
+"""One episode of several turns, played on its own thread. docs/environments.md has the protocols."""
 
-import asyncio
-import inspect
-import math
 import queue
-import reprlib
-import time
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from halfbyte._data import DataSettings
 from halfbyte._errors import InputError
-from halfbyte._model import ModelFiles, token_ids
-from halfbyte._text import Tokenizer
-from halfbyte._text.prompts import checked_prompt, is_token_ids
+from halfbyte._model import ModelFiles
+from halfbyte._rewards import Completion
+from halfbyte._text import Message, Prompt, Tokenizer
+from halfbyte._text.replies import ReplyReader
 from halfbyte._training.exchange import Group
+from halfbyte._user_code import EventLoop, HostThread
 
 
 @dataclass(frozen=True)
@@ -35,148 +34,118 @@ class Reply:
 class Stage:
     """What all episodes share."""
 
-    make: Callable[[], Any]
-    players: int
-    timeout: float
     files: ModelFiles
     data: DataSettings
-    async_loop: asyncio.AbstractEventLoop
-    to_engine: queue.SimpleQueue[Callable[[], None]]
-    """Work for the thread that drives the engine."""
+    reader: ReplyReader
+    host: HostThread
+    loop: EventLoop
+    max_tokens: int
+    """The longest response, in training or in evaluation."""
 
 
-class Episode:
+@dataclass
+class Seat:
+    """One player's side of an episode."""
+
+    sample: int
+    reply: Reply | None = None
+    """The latest."""
+
+    open_reasoning: str = ""
+    """The mark with which the tokens before that reply opened its reasoning."""
+
+    messages: list[Message] = field(default_factory=list)
+    """All that follows the prompt."""
+
+    scores: dict[str, float] = field(default_factory=dict)
+    """The reward that the environment gave, by its name."""
+
+
+class Episode(ABC):
     """Player p's rollout is sample `first + p` of the group."""
 
-    def __init__(self, stage: Stage, group: Group, first: int) -> None:
+    def __init__(self, stage: Stage, group: Group, first: int, players: int) -> None:
         self.group = group
-        self.samples = range(first, first + stage.players)
-        self.deadline = math.inf
-        """When the call that the environment is in has to return."""
-
+        self.seats = [Seat(first + player) for player in range(players)]
         self._stage = stage
         self._replies: queue.SimpleQueue[tuple[int, Reply | InputError | None]] = queue.SimpleQueue()
-        self._last_tokens: dict[int, int] = {}
         self._is_cancelled = False
 
-    def deliver(self, sample: int, reply: Reply | InputError | None) -> None:
-        """Answers a request for a turn. None says that the rollout has no room for one."""
-        self._replies.put((sample - self.samples.start, reply))
+    @abstractmethod
+    def play(self) -> None: ...
+
+    def release(self) -> None:  # noqa: B027
+        """Nothing will look at the episode's environment again."""
+
+    def completion(self, seat: Seat) -> Completion:
+        sample = self.group.samples[seat.sample]
+        text = seat.reply.text if seat.reply else ""
+        return Completion(text, sample.tokens, sample.truncated, sample.text, sample.loss_mask, seat.messages)
+
+    def take_turn(self, sample: int, tokens: list[int], truncated: bool) -> None:
+        player, reader = sample - self.seats[0].sample, self._stage.reader
+        self.group.samples[sample].add(reader.decode(tokens), tokens, is_drawn=True)
+        self.group.samples[sample].truncated = truncated
+        text = reader.response(tokens, self.seats[player].open_reasoning)
+        self._replies.put((player, Reply(text, list(tokens), truncated)))
 
     def cancel(self) -> None:
         self._is_cancelled = True
-        for sample in self.samples:
-            self.deliver(sample, None)
+        for player in range(len(self.seats)):
+            self._replies.put((player, None))
 
-    def play(self) -> list[float]:
-        """Each player's rewards, summed over the turns."""
-        environment = self._call(self._stage.make)
-        try:
-            return self._play(environment)
-        finally:
-            if hasattr(environment, "close"):
-                self._call(environment.close)
-
-    def _play(self, environment: Any) -> list[float]:
-        row, is_solo = self.group.row, self._stage.players == 1
-        totals = [0.0] * self._stage.players
-        shown = self._call(
-            environment.reset, {**row.columns, "prompt": row.prompt, "ground_truth": row.label}
-        )
-        while replies := self._ask(self._by_player(shown, "observations")):
-            result = self._call(environment.step, replies[0] if is_solo else replies)
-            if not isinstance(result, tuple) or len(result) != 3:
-                raise InputError(f"step returned {reprlib.repr(result)}; return (observation, reward, done)")
-            shown, rewards, done = result
-            for player, reward in self._by_player(rewards, "rewards").items():
-                if not hasattr(reward, "__float__") or not math.isfinite(reward):
-                    raise InputError(
-                        f"step returned the reward {reprlib.repr(reward)}; return a finite number"
-                    )
-                totals[player] += float(reward)
-            if done:
-                break
-        return totals
-
-    def _by_player(self, value: Any, what: str) -> Mapping[int, Any]:
-        players = range(self._stage.players)
-        if len(players) == 1:
-            return {0: value}
-        if not isinstance(value, Mapping) or not all(player in players for player in value):
-            raise InputError(
-                f"the {what} are {reprlib.repr(value)}; give a dict whose keys are among {[*players]}"
-            )
-        return value
-
-    def _ask(self, observations: Mapping[int, Any]) -> dict[int, Reply] | None:
-        """The replies of the players who were shown something, or None if one has run out of tokens."""
-        if not observations:
-            raise InputError("no player has an observation, although the episode is not done")
-        requests = {player: self._encode(player, shown) for player, shown in observations.items()}
+    def _ask(self, requests: Mapping[int, list[int]]) -> dict[int, Reply] | None:
+        """Shows players these tokens. Gives their replies, or None if one has no room for a turn."""
         if self._is_cancelled:
-            return None
+            raise CancelledError
         for player, tokens in requests.items():
-            self._stage.to_engine.put(
-                partial(self._request_turn, player, tokens, player not in self._last_tokens)
-            )
+            self._stage.host.post(partial(self._request_turn, player, tokens))
         answers = dict(self._replies.get() for _ in requests)
+        if self._is_cancelled:
+            raise CancelledError
         replies = {}
         for player, answer in sorted(answers.items()):
             if isinstance(answer, InputError):
                 raise answer
             if answer is None:
                 return None
-            replies[player] = answer
-            self._last_tokens[player] = answer.tokens[-1]
+            replies[player] = self.seats[player].reply = answer
         return replies
 
-    def _request_turn(self, player: int, tokens: list[int], is_first: bool) -> None:
-        group, sample = self.group, self.samples[player]
+    def _request_turn(self, player: int, tokens: list[int]) -> None:
+        group, seat = self.group, self.seats[player]
+        sample = group.samples[seat.sample]
         try:
-            if is_first:
-                group.loop.begin(group.ticket, sample, tokens, role=player)
-            elif not group.loop.extend(group.ticket, sample, tokens):
-                group.samples[sample].truncated = True
-                self.deliver(sample, None)
+            if not sample.turns:
+                group.loop.begin(group.ticket, seat.sample, tokens, role=player)
+                sample.opening = "" if tokens == group.prompt else self._opening(tokens)
+            elif group.loop.extend(group.ticket, seat.sample, tokens):
+                sample.add(self._stage.files.decode(tokens), tokens, is_drawn=False)
+            else:
+                sample.truncated = True
+                self._replies.put((player, None))
                 return
-            if not is_first or tokens is not group.prompt:
-                group.samples[sample].text += self._stage.files.decode(tokens)
+            seat.open_reasoning = self._stage.reader.open_reasoning(tokens)
         except InputError as error:
-            self.deliver(sample, error)
+            self._replies.put((player, error))
 
-    def _encode(self, player: int, observation: Any) -> list[int]:
-        """Only what the environment adds is encoded. The model's own tokens stay as it drew them."""
-        data, last_token = self._stage.data, self._last_tokens.get(player)
-        if observation is None and last_token is None:
-            return self.group.prompt
-        is_empty_text = isinstance(observation, str) and not observation
-        shown: Any = "" if is_empty_text else checked_prompt(observation)
-        if shown and is_token_ids(shown):
-            return token_ids(shown, "the observation")
-        if last_token is None:
-            return self._tokenizer().encode_prompt(
-                shown, system=data.system_prompt, template_args=data.template_args
-            )
-        messages = [{"role": "user", "content": shown}] if isinstance(shown, str) else shown
+    def _opening(self, tokens: list[int]) -> str:
+        """How a rollout's record opens when its prompt is not the row's own."""
+        return self._stage.files.decode(tokens)
+
+    def _encode_prompt(self, prompt: Prompt, template_args: Mapping[str, Any]) -> list[int]:
+        return self._tokenizer().encode_prompt(
+            prompt, system=self._stage.data.system_prompt, template_args=template_args
+        )
+
+    def _encode_turn(
+        self, messages: Sequence[Message], reply: Reply, template_args: Mapping[str, Any]
+    ) -> list[int]:
+        """Only what follows a reply is encoded. The model's own tokens stay as it drew them."""
         return self._tokenizer().encode_turn(
-            messages, last_token=last_token, template_args=data.template_args
+            messages, last_token=reply.tokens[-1], template_args=template_args
         )
 
     def _tokenizer(self) -> Tokenizer:
         tokenizer = self._stage.files.need_tokenizer()
         return tokenizer if self._stage.data.use_chat_template else tokenizer.without_chat_template()
-
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        self.deadline = time.monotonic() + self._stage.timeout
-        try:
-            result = function(*arguments)
-            if inspect.isawaitable(result):
-                result = asyncio.run_coroutine_threadsafe(
-                    self._settle(result), self._stage.async_loop
-                ).result()
-            return result
-        finally:
-            self.deadline = math.inf
-
-    async def _settle(self, result: Awaitable[Any]) -> Any:
-        return await asyncio.wait_for(result, self._stage.timeout)

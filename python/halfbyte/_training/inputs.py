@@ -9,7 +9,8 @@ from typing import NamedTuple
 from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._config.config import is_given
-from halfbyte._data import DataSettings, TokenizedDataset, load_dataset, tokenize
+from halfbyte._data import DataSettings, Row, TokenizedDataset, load_dataset, tokenize
+from halfbyte._data.dataset import Dataset
 from halfbyte._data.notes import shared_prompts
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
@@ -20,6 +21,8 @@ from halfbyte._training.grading import RewardJudge
 
 _log = logging.getLogger("halfbyte")
 
+_EMPTY_CHAT = [{"role": "user", "content": ""}]
+
 
 class Inputs(NamedTuple):
     files: ModelFiles
@@ -29,10 +32,15 @@ class Inputs(NamedTuple):
 
 def load_inputs(config: Config) -> Inputs:
     files = ModelFiles.find(config)
-    data = load_prompts(config.data, files)
+    settings, has_factory = config.data, bool(config.tools.environment_factory)
+    if has_factory and not is_given(settings.source):  # As in TRL, the environment may make up every prompt.
+        rows = [Row(_EMPTY_CHAT, None, {"prompt": _EMPTY_CHAT}, "the environment's own prompt")]
+        data = tokenize(Dataset(rows * config.native["rl"]["prompts"], []), files.tokenizer, settings)
+    else:
+        data = load_prompts(settings, files, needs_prompts=not has_factory)
     if is_given(config.eval.source):
-        held_out = load_prompts(config.eval_data(), files, config.eval.limit)
-        for warning in shared_prompts(data.rows, held_out.rows):
+        held_out = load_prompts(config.eval_data(), files, config.eval.limit, needs_prompts=not has_factory)
+        for warning in [] if config.has_environment else shared_prompts(data.rows, held_out.rows):
             _log.warning(warning)
         return Inputs(files, data, held_out)
     if config.eval.every:
@@ -40,8 +48,10 @@ def load_inputs(config: Config) -> Inputs:
     return Inputs(files, data, None)
 
 
-def load_prompts(settings: DataSettings, files: ModelFiles, limit: int = 0) -> TokenizedDataset:
-    dataset = load_dataset(settings)
+def load_prompts(
+    settings: DataSettings, files: ModelFiles, limit: int = 0, *, needs_prompts: bool = True
+) -> TokenizedDataset:
+    dataset = load_dataset(settings, None if needs_prompts else _EMPTY_CHAT)
     data = tokenize(replace(dataset, rows=dataset.rows[: limit or None]), files.tokenizer, settings)
     for note in (*dataset.notes, *data.notes):
         _log.info(note)
@@ -71,9 +81,9 @@ def check_prompts(data: TokenizedDataset, engine: AnyEngine) -> None:
 
 @contextmanager
 def open_judge(config: Config, files: ModelFiles) -> Iterator[Judge]:
-    if config.environment.factory:
+    if config.environment.factory or config.tools.are_used:
         with EnvironmentJudge(config, files) as judge:
             yield judge
     else:
         with RewardPool(config.reward) as pool:
-            yield RewardJudge(pool, files)
+            yield RewardJudge(pool, config, files)

@@ -1,5 +1,6 @@
 """A run's figures: the row of one step, and the summary of all."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,28 +8,40 @@ from typing import Any
 import halfbyte
 from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
+from halfbyte._training.exchange import warn_of_failures
 from halfbyte._training.folder import RunFolder
 
 # The engine reports every figure as a float.
 _COUNTS = frozenset(
     "step dead_groups grad_spike groups_dropped groups_refilled length_max preemptions rewards_failed "  # noqa: SIM905
     "staleness_max tokens tokens_checked tokens_probed tokens_sampled updates_skipped "
-    "samplers turns_reissued weight_bytes".split()
+    "samplers turns_reissued weight_bytes rewards_timed_out tool_errors".split()
 )
 _STEPS_AT_EACH_END = 10
 
 
 def metrics_row(figures: Mapping[str, float]) -> dict[str, Any]:
     row = {"step": 0.0, "reward": 0.0, **figures}
-    return {name: int(v) if name in _COUNTS and v.is_integer() else v for name, v in row.items()}
+    return {name: int(v) if name in _COUNTS and float(v).is_integer() else v for name, v in row.items()}
 
 
 def progress_line(row: Mapping[str, Any]) -> str:
     gap = f"{row['logprob_diff_max']:.2g}" if row["tokens_checked"] else "-"
+    parts = [
+        f"{name.removeprefix('reward/')} {v:.3g}" for name, v in row.items() if name.startswith("reward/")
+    ]
+    reward = f"{row['reward']:.3f}" + (f" ({', '.join(parts)})" if len(parts) > 1 else "")
+    for label, name in (("failed", "rewards_failed_fraction"), ("tool errors", "tool_error_fraction")):
+        if row.get(name, 0) > 0:
+            reward += f"  {label} {percentage(row[name])}"
     return (
-        f"reward {row['reward']:.3f}  grad {row['grad_norm']:.2f}  length {row['length_mean']:.0f}  "
+        f"reward {reward}  grad {row['grad_norm']:.2f}  length {row['length_mean']:.0f}  "
         f"gap {gap}  {row['tokens_per_second']:,.0f} tok/s"
     )
+
+
+def percentage(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "<1%"
 
 
 def summarize(folder: RunFolder, config: Config, engine: AnyEngine, is_finished: bool) -> dict[str, Any]:
@@ -43,6 +56,15 @@ def summarize(folder: RunFolder, config: Config, engine: AnyEngine, is_finished:
 
     ends = max(1, min(_STEPS_AT_EACH_END, len(rows) // 2))
     totals = ("tokens", "tokens_checked", "rewards_failed", "updates_skipped", "groups_dropped", "seconds")
+    # The first release recorded only the count.
+    rollouts = config.native["rl"]["prompts"] * config.native["rl"]["group"]
+    shares = [row.get("rewards_failed_fraction", (row.get("rewards_failed") or 0) / rollouts) for row in rows]
+    failed_share = statistics.fmean(shares or [0.0])
+    warn_of_failures("in this run", failed_share)
+    # A gap that was NaN is saved as null, as is that of a step with no token to check.
+    checked = [row.get("logprob_diff_max") for row in rows if row.get("tokens_checked")]
+    gaps = [math.nan if gap is None else gap for gap in checked]
+    parts = dict.fromkeys(name for row in rows[-ends:] for name in row if name.startswith("reward/"))
     return {
         "halfbyte_version": halfbyte.__version__,
         "finished": is_finished,
@@ -53,9 +75,11 @@ def summarize(folder: RunFolder, config: Config, engine: AnyEngine, is_finished:
         "device": engine.device,
         "reward_first": mean_reward(rows[:ends]),
         "reward_last": mean_reward(rows[-ends:]),
+        **{name: statistics.fmean(column(name, rows[-ends:]) or [math.nan]) for name in parts},
+        "rewards_failed_fraction": failed_share,
         "eval_before": evaluations[0]["reward"] if evaluations and evaluations[0]["step"] == 0 else None,
         "eval_after": evaluations[-1]["reward"] if evaluations and is_finished else None,
-        "logprob_diff_max": max(column("logprob_diff_max"), default=None),
+        "logprob_diff_max": max(gaps, key=lambda gap: (math.isnan(gap), gap), default=None),
         "staleness_max": max(column("staleness_max"), default=None),
         "grad_spikes": sum(column("grad_spike")),
         **{name: sum(column(name)) for name in totals},

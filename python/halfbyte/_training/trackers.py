@@ -39,10 +39,12 @@ def open_trackers(
             trackers.append(stack.enter_context(_wandb(config, folder)))
 
         def track(prefix: str, row: Mapping[str, Any]) -> None:
+            figures = {
+                f"{prefix}/{name}": value
+                for name, value in row.items()
+                if name != "step" and not isinstance(value, str) and math.isfinite(value)
+            }
             for tracker in trackers:
-                figures = {
-                    f"{prefix}/{name}": v for name, v in row.items() if name != "step" and math.isfinite(v)
-                }
                 tracker(row["step"], figures)
 
         yield track

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from halfbyte._config import Config, Overrides
@@ -12,6 +12,7 @@ from halfbyte._console import printed_logs
 from halfbyte._errors import InputError
 from halfbyte._rewards.settings import Reward
 from halfbyte._text import read_json_object
+from halfbyte._tools.settings import Code
 from halfbyte._training.checkpoints import saved_checkpoints
 from halfbyte._training.driver import run
 from halfbyte._training.folder import RunFolder, fresh_folder_name
@@ -28,6 +29,8 @@ def train(
     data: Any = None,
     reward: Reward | Sequence[Reward] | None = None,
     environment: str | Callable[..., Any] | None = None,
+    tools: Sequence[Code] | None = None,
+    environment_factory: Code | Mapping[str, Code] | None = None,
     recipe: str | None = None,
     device: str | None = None,
     steps: int | None = None,
@@ -54,7 +57,9 @@ def train(
         model: A Hugging Face folder or hub id.
         data: Prompts: a file, a glob, a hub id, or a list of rows.
         reward: "math", "exact", "file.py:function" or a function; or a list of those.
-        environment: In place of a reward, the class of a multi-turn environment, or "file.py:Class".
+        environment: The class of a multi-turn environment with `reset` and `step`, or "file.py:Class".
+        tools: Functions that the model may call, or "file.py:function" for each, as TRL takes them.
+        environment_factory: As in TRL: makes an object whose public methods are tools; or a dict of such.
         recipe: A preset. By default the recipe that the model's folder records, or else "nvfp4".
         device: "auto", "cpu" or "cuda".
         steps: RL steps in all.

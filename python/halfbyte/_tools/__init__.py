@@ -1,0 +1,1 @@
+"""Tools that a model calls, given as TRL takes them: functions, and the methods of an environment."""
