@@ -6,7 +6,7 @@ if(HALFBYTE_CUDA_ENABLED)
 endif()
 
 set(folders core settings backend cache model model/families model/layers checkpoint sampler trainer engine layerwise
-  export serving rl cluster api tools/audit tools/simulator tools/bench)
+  calibration export serving rl cluster api tools/audit tools/simulator tools/bench)
 list(TRANSFORM folders APPEND /*.cpp)
 file(GLOB sources CONFIGURE_DEPENDS ${folders})
 list(FILTER sources EXCLUDE REGEX thread_pool)

@@ -26,7 +26,8 @@ enum class TrainerFormat : std::uint8_t { kSame, kBf16, kMxfp8, kNvfp4 };
 
 /// What is quantized, and how. The defaults are the `nvfp4` preset.
 struct Recipe {
-  /// "nvfp4", "nvfp4-baseline", "mxfp8", "bf16" or "fp32".
+  /// "nvfp4", "nvfp4-a16", "nvfp4-baseline", "mxfp8", "bf16", "fp32", or "auto", which is chosen by measuring
+  /// the model as it loads.
   static Recipe named(std::string_view preset);
 
   std::string preset = "nvfp4";  ///< Where the other fields started from.
@@ -45,6 +46,9 @@ struct Recipe {
   int keep_last_layers = -1;                            ///< -1: as `keep_last_fraction` says.
   double keep_last_fraction = 0.15;                     ///< Rounded to nearest, halves up.
   std::vector<std::string> keep{};  ///< Shell patterns for the names of modules kept in BF16.
+  /// How many tokens the rounding of NVFP4 weights is fitted to. 0 rounds plainly, and -1 takes as many as
+  /// the model's shape calls for.
+  int calibration_tokens = 0;
 };
 
 struct SamplingSettings {

@@ -20,6 +20,8 @@
 #include <mutex>
 #include <vector>
 
+#include "checkpoint/model_folder.h"
+#include "checkpoint/rounding_file.h"
 #include "engine/engine.h"
 
 namespace halfbyte::python {
@@ -82,6 +84,17 @@ auto locked(Result (Host::*method)() const) {
 
 auto locked(auto work) { return locked(std::function(work)); }
 
+using OwnRounding = std::optional<std::shared_ptr<RoundingFile>>;
+
+/// A folder's model, or random weights of its shape. `rounding` stands in for the folder's own.
+inline Origin origin_of(const std::filesystem::path& folder, std::optional<std::int64_t> random_seed,
+                        const OwnRounding& rounding = {}) {
+  Origin origin =
+      random_seed ? Origin::random(read_model_config(folder), *random_seed) : Origin::in_folder(folder);
+  if (rounding) origin.config.rounding = *rounding;
+  return origin;
+}
+
 inline Index count_parameters(const Model& model) {
   Index count = 0;
   for (const Parameter& parameter : model.parameters.all) count += parameter.size();
@@ -119,6 +132,7 @@ auto to_array(std::vector<T> values, const std::vector<Index>& shape = {}) {
 
 void bind_settings(nb::module_& module);
 void bind_quantize(nb::module_& module);
+void bind_calibration(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_loop(nb::module_& module);
 void bind_inspection(nb::module_& module);

@@ -1,5 +1,4 @@
 #include "bindings.h"
-#include "checkpoint/model_folder.h"
 #include "rl/statistics.h"
 #include "settings/checks.h"
 
@@ -13,12 +12,12 @@ constexpr double kSliceSeconds = 0.05;
 
 std::shared_ptr<SharedEngine> open_engine(const std::filesystem::path& folder, const Settings& settings,
                                           bool training, std::optional<std::int64_t> random_seed,
-                                          const BackendOptions& options, int longest_prompt) {
+                                          const BackendOptions& options, int longest_prompt,
+                                          const OwnRounding& rounding) {
   const nb::gil_scoped_release release;
-  const Origin origin =
-      random_seed ? Origin::random(read_model_config(folder), *random_seed) : Origin::in_folder(folder);
-  return std::make_shared<SharedEngine>(origin, settings, training ? Purpose::kTraining : Purpose::kInference,
-                                        options, longest_prompt);
+  return std::make_shared<SharedEngine>(origin_of(folder, random_seed, rounding), settings,
+                                        training ? Purpose::kTraining : Purpose::kInference, options,
+                                        longest_prompt);
 }
 
 /// Requests of different threads share the sampler's batch.
@@ -102,7 +101,7 @@ void bind_engine(nb::module_& module) {
   bind_host<Engine>(module, "Engine")
       .def_static("open", &open_engine, "folder"_a, "settings"_a, "training"_a = false,
                   "random_seed"_a = nb::none(), "options"_a = BackendOptions{},
-                  "longest_prompt"_a = kAssumedPromptTokens)
+                  "longest_prompt"_a = kAssumedPromptTokens, "rounding"_a = nb::none())
       .def_prop_ro("warnings", locked(&Engine::warnings))
       .def_prop_ro("device", locked([](Engine& engine) { return engine.backend().description(); }))
       .def_prop_ro("state_bytes", locked(&state_bytes))

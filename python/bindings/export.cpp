@@ -10,12 +10,13 @@ namespace {
 
 ExportReport export_folder(const std::filesystem::path& folder, const Settings& settings,
                            std::string_view format, const std::filesystem::path& out, Index shard_bytes,
-                           std::vector<Tokens> prompts, int vocabulary, Tokens end_tokens) {
+                           std::vector<Tokens> prompts, int vocabulary, Tokens end_tokens,
+                           const OwnRounding& rounding) {
   const std::optional<QuantizedLayout> layouts[] = {
       {}, QuantizedLayout::kModelOpt, QuantizedLayout::kCompressedTensors};
   const std::size_t chosen = choose("--format", format, names("hf", "modelopt", "compressed-tensors"));
   return export_model(
-      Origin::in_folder(folder), settings,
+      origin_of(folder, {}, rounding), settings,
       {out, layouts[chosen], shard_bytes, std::move(prompts), vocabulary, std::move(end_tokens)});
 }
 
@@ -34,7 +35,7 @@ void bind_export(nb::module_& module) {
       .def_ro("warnings", &ExportReport::warnings);
 
   module.def("export_model", &export_folder, "folder"_a, "settings"_a, "format"_a, "out"_a, "shard_bytes"_a,
-             "prompts"_a, "vocabulary"_a, "end_tokens"_a, ReleaseGil());
+             "prompts"_a, "vocabulary"_a, "end_tokens"_a, "rounding"_a = nb::none(), ReleaseGil());
   module.def("max_positions",
              [](const std::filesystem::path& folder) { return read_model_config(folder).max_positions; });
   module.def("parameter_count", [](const std::filesystem::path& folder, const Settings& settings) {

@@ -33,6 +33,7 @@ NB_MODULE(_core, module) {
 
   bind_settings(module);
   bind_quantize(module);
+  bind_calibration(module);
   bind_engine(module);
   bind_loop(module);
   bind_cluster(module);

@@ -29,9 +29,11 @@ _KEEP_KEYS = ("keep_first_layers", "keep_last_layers", "keep")
 def audit(config: Config, *, tokens: int, budget: str | None, is_text: bool) -> dict[str, Any]:
     files, budget_bytes = ModelFiles.find(config), _bytes_in(budget) if budget else 0
     _core.Audit.check(files.folder, config.settings, budget_bytes)
-    prompts, responses = _gather(config, files, tokens, is_text)
+    data = _load(config, files, is_text)
+    config, files = files.calibrated(config, () if is_text else data.token_ids)
+    prompts, responses = _gather(config, files, data, tokens, is_text)
     seed = config.native["rl"]["seed"] if config.model.random_weights else None
-    work = _core.Audit(files.folder, config.settings, seed, prompts, responses, budget_bytes)
+    work = _core.Audit(files.folder, config.settings, seed, prompts, responses, budget_bytes, files.rounding)
     for warning in work.warnings:
         _log.warning(warning)
     steps = work.steps_left
@@ -62,13 +64,16 @@ def _bytes_in(size: str) -> int:
     return int(count)
 
 
-def _gather(
-    config: Config, files: ModelFiles, tokens: int, is_text: bool
-) -> tuple[list[list[int]], list[list[int]]]:
-    """The sampler is gone when this returns, so that the audit has the device to itself."""
+def _load(config: Config, files: ModelFiles, is_text: bool) -> TokenizedDataset:
     if is_text and files.tokenizer:  # A text may be of any length, since only its start is taken.
         files = replace(files, tokenizer=files.tokenizer.limited_to(None))
-    data = load_prompts(replace(config.data, use_chat_template=False) if is_text else config.data, files)
+    return load_prompts(replace(config.data, use_chat_template=False) if is_text else config.data, files)
+
+
+def _gather(
+    config: Config, files: ModelFiles, data: TokenizedDataset, tokens: int, is_text: bool
+) -> tuple[list[list[int]], list[list[int]]]:
+    """The sampler is gone when this returns, so that the audit has the device to itself."""
     prompts: list[list[int]] = []
     responses: list[list[int]] = []
     count = 0

@@ -31,11 +31,12 @@ def export(config: Config, format: str, out: Path, *, limit: int, shard_bytes: i
         raise InputError(f"{out} is in use; give --out a new or empty folder")
     files = ModelFiles.find(config)
     prompts = load_prompts(config.data, files, limit).token_ids if is_given(config.data.source) else []
+    config, files = files.calibrated(config, prompts)
     if prompts:
         _log.info(f"Sampling {len(prompts):,} prompts twice, to calibrate and to measure")
     vocabulary, ends = (files.tokenizer.size, files.tokenizer.eos_token_ids) if files.tokenizer else (0, ())
     report = _core.export_model(
-        files.folder, config.settings, format, out, shard_bytes, prompts, vocabulary, ends
+        files.folder, config.settings, format, out, shard_bytes, prompts, vocabulary, ends, files.rounding
     )
     files.complete(out)
 

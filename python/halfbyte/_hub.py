@@ -16,6 +16,7 @@ from halfbyte._text import TOKENIZER_FILES, optional_json_object, read_json_obje
 _log = logging.getLogger("halfbyte")
 
 _WEIGHTS = "model.safetensors"
+_ROUNDING = "halfbyte.rounding"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = (
     "config.json",
@@ -183,6 +184,8 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
     fetch([_WEIGHTS])
     shards = _shards(folder)
     fetch(shards)
+    if optional_json_object(folder / "halfbyte.json").get("format_version", 1) != 1:
+        fetch([_ROUNDING])
     for shard in shards:
         if not (folder / shard).is_file():
             raise InputError(f"{name} has no {shard}; only weights saved as safetensors can be read")

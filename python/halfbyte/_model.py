@@ -4,11 +4,12 @@ import json
 import logging
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
+from halfbyte._calibration import calibrate, recipe_name
 from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._errors import InputError
@@ -28,6 +29,11 @@ class ModelFiles:
 
     folder: Path
     tokenizer: Tokenizer | None
+    rounding: _core.Rounding | None = None
+    """A calibrated one that is not in `folder`."""
+
+    precision: dict[str, Any] | None = None
+    """What `calibrated` measured."""
 
     @classmethod
     def find(cls, config: Config) -> "ModelFiles":
@@ -36,10 +42,25 @@ class ModelFiles:
         tokenizer = Tokenizer.load(folder)
         return cls(folder, tokenizer and tokenizer.limited_to(_core.max_positions(folder)))
 
+    def calibrated(
+        self, config: Config, prompts: Sequence[Sequence[int]] = (), *, measure: bool = False
+    ) -> tuple[Config, "ModelFiles"]:
+        """Fits and chooses what the recipe leaves open, and returns what an engine should be opened with."""
+        config, rounding, precision = calibrate(config, self.folder, self.tokenizer, prompts, measure)
+        return config, replace(self, rounding=rounding, precision=precision)
+
     def open_engine(self, config: Config, *, training: bool, longest_prompt: int = 1024) -> _core.Engine:
+        files = self
+        if self.precision is None:
+            config, files = self.calibrated(config)
         seed = config.native["rl"]["seed"] if config.model.random_weights else None
         engine = _core.Engine.open(
-            self.folder, config.settings, training, seed, longest_prompt=longest_prompt
+            self.folder,
+            config.settings,
+            training,
+            seed,
+            longest_prompt=longest_prompt,
+            rounding=files.rounding,
         )
         if self.tokenizer:
             engine.set_vocabulary(self.tokenizer.size, self.tokenizer.eos_token_ids)
@@ -82,7 +103,7 @@ class ModelFiles:
 
 
 def describe(engine: AnyEngine) -> str:
-    recipe = json.loads(engine.settings.to_json())["recipe"]["preset"]
+    recipe = recipe_name(json.loads(engine.settings.to_json())["recipe"])
     unit, suffix = (1e9, "B") if engine.parameters >= 1e9 else (1e6, "M")
     return f"{engine.parameters / unit:.3g}{suffix} parameters, recipe {recipe}, on {engine.device}"
 

@@ -1,7 +1,7 @@
 #include "halfbyte/policy.h"
 
+#include "calibration/calibration.h"
 #include "checkpoint/quantization_config.h"
-#include "engine/engine.h"
 
 namespace halfbyte {
 
@@ -15,7 +15,7 @@ Policy Policy::load(const std::filesystem::path& folder) {
 }
 
 Policy Policy::load(const std::filesystem::path& folder, const Settings& settings) {
-  return Policy(std::make_unique<Engine>(Origin::in_folder(folder), settings, Purpose::kInference));
+  return Policy(open_calibrated(Origin::in_folder(folder), settings, Purpose::kInference));
 }
 
 std::vector<Rollout> Policy::generate(std::span<const Tokens> prompts, const SamplingSettings& sampling,
@@ -29,12 +29,12 @@ std::vector<std::vector<float>> Policy::score(std::span<const Tokens> prompts,
 }
 
 Learner Learner::load(const std::filesystem::path& folder, const Settings& settings) {
-  return Learner(std::make_unique<Engine>(Origin::in_folder(folder), settings, Purpose::kTraining));
+  return Learner(open_calibrated(Origin::in_folder(folder), settings, Purpose::kTraining));
 }
 
 Learner Learner::random(const std::string& config, std::uint64_t seed, const Settings& settings) {
   const Origin origin = Origin::random(ModelConfig::parse(config, "the config"), seed);
-  return Learner(std::make_unique<Engine>(origin, settings, Purpose::kTraining));
+  return Learner(open_calibrated(origin, settings, Purpose::kTraining));
 }
 
 double Learner::supervise(std::span<const Tokens> prompts, std::span<const Tokens> completions,

@@ -4,6 +4,7 @@
 // struct, name it here, and define `run` for the CPU and `enqueue` for CUDA.
 
 #include "backend/backward_ops.h"
+#include "backend/calibration_ops.h"
 #include "backend/forward_ops.h"
 #include "backend/lean_ops.h"
 #include "backend/requantize_op.h"
@@ -16,5 +17,6 @@
   X(HeadBackward) X(LinearBackward) X(NormBackward) X(BranchBackward) X(SwiGluBackward)                 \
   X(RouteBackward) X(AttentionBackward) X(RotateBackward) X(ScatterAdd) X(Requantize)                   \
   X(Quantize) X(Pack) X(RoundToBf16) X(Unpack) X(ExportCodes) X(ImportCodes) X(FillNormal)              \
-  X(SumSquares) X(Update) X(Convert) X(UpdateFactors) X(LeanUpdate)
+  X(SumSquares) X(Update) X(Convert) X(UpdateFactors) X(LeanUpdate)                                     \
+  X(PackCalibrated) X(WeighRows) X(FitRounding) X(KlDivergence)
 // clang-format on

@@ -3,6 +3,7 @@
 
 #include "checkpoint/model_folder.h"
 #include "checkpoint/quantization_config.h"
+#include "checkpoint/rounding_file.h"
 #include "core/check.h"
 #include "core/json.h"
 
@@ -82,6 +83,7 @@ ModelConfig read_model_config(const fs::path& folder) {
   if (const fs::path generation = folder / "generation_config.json"; is_present(generation)) {
     config.read_generation_config(read_text(generation, kMaxJsonBytes), generation.string());
   }
+  config.rounding = RoundingFile::in_folder(folder);
   return config;
 }
 

@@ -7,13 +7,16 @@ namespace halfbyte {
 namespace {
 
 constexpr const char* kName = "halfbyte.json";
-constexpr int kRecipeVersion = 1;
+/// Version 2 adds a calibrated rounding. A recipe without one is written as version 1, which is all that it
+/// needs.
+constexpr int kRecipeVersion = 2;
 
 }  // namespace
 
 void write_recipe_file(const std::filesystem::path& folder, const Recipe& recipe) {
-  const Json document = {{"format_version", kRecipeVersion},
-                         {"recipe", Json::parse(Settings{.recipe = recipe}.to_json())["recipe"]}};
+  Json document = {{"format_version", recipe.calibration_tokens != 0 ? kRecipeVersion : 1},
+                   {"recipe", Json::parse(Settings{.recipe = recipe}.to_json())["recipe"]}};
+  if (recipe.calibration_tokens == 0) document["recipe"].erase("calibration_tokens");
   write_text(folder / kName, document.dump(2) + "\n");
 }
 

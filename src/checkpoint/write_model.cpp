@@ -1,6 +1,7 @@
 #include "checkpoint/model_folder.h"
 #include "checkpoint/quantization_config.h"
 #include "checkpoint/recipe_file.h"
+#include "checkpoint/rounding_file.h"
 #include "checkpoint/shard_writer.h"
 #include "core/json.h"
 
@@ -35,7 +36,15 @@ void list_plain_tensors(const TensorNames& names, const Parameter& parameter, co
 void write_model_description(const std::filesystem::path& folder, const Model& model,
                              const std::string& quantization_config) {
   make_folder(folder);
-  write_recipe_file(folder, model.precision.recipe());
+  // Quantized weights are their own rounding.
+  Recipe recipe = model.precision.recipe();
+  if (model.is_calibrated() && quantization_config.empty()) {
+    model.config.rounding->save(folder);
+  } else {
+    recipe.calibration_tokens = 0;
+    std::filesystem::remove(folder / kRoundingFile);
+  }
+  write_recipe_file(folder, recipe);
   if (!model.config.generation_source.empty()) {
     write_text(folder / "generation_config.json", model.config.generation_source);
   }

@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "checkpoint/rounding_file.h"
 #include "cluster/wire.h"
 #include "engine/plan.h"
 #include "rl/workers.h"
@@ -38,16 +39,19 @@ struct WorkerSpec {
   int longest_prompt = 0;
   int vocabulary = 0;  ///< The tokenizer's, with its end tokens; 0 without one.
   Tokens end_tokens{};
+  std::string
+      rounding_folder{};  ///< Where a calibrated model's rounding is. Rollout workers need not see it.
 
   ModelConfig model_config() const {
     ModelConfig model = ModelConfig::parse(config, "config.json");
     if (!generation_config.empty()) model.read_generation_config(generation_config, "generation_config.json");
+    if (!rounding_folder.empty()) model.rounding = RoundingFile::in_folder(rounding_folder);
     return model;
   }
 
   friend auto fields(WorkerSpec& self) {
     return std::tie(self.settings, self.config, self.generation_config, self.folder, self.seed,
-                    self.longest_prompt, self.vocabulary, self.end_tokens);
+                    self.longest_prompt, self.vocabulary, self.end_tokens, self.rounding_folder);
   }
 };
 

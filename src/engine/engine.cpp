@@ -37,6 +37,9 @@ Origin Origin::in_folder(const std::filesystem::path& folder) { return {read_mod
 Origin Origin::random(ModelConfig config, std::uint64_t seed) { return {std::move(config), {}, seed}; }
 
 std::unique_ptr<WeightSource> Origin::open(const Model& model) const {
+  require(model.has_rounding() && model.precision.recipe().preset != "auto",
+          "this recipe needs the model to be calibrated first; set recipe.calibration_tokens to 0, or name "
+          "another recipe");
   if (folder.empty()) return std::make_unique<RandomWeights>(model.config, seed);
   if (SavedState::is_in(folder)) return std::make_unique<SavedState>(folder);
   return std::make_unique<FolderWeights>(folder, model);

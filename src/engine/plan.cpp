@@ -276,10 +276,15 @@ class Attempt {
       const char* group = parameter.role == Role::kExpert ? class_of(parameter) : "the rest";
       add(concat("gradients: ", group), lean.gradients ? "bf16" : "fp32", bytes.gradient);
       if (!plan_.state.owns(id)) continue;
+      const Index rounding = Arena::measure([&](Arena& arena) {
+        if (parameter.is_calibrated && parameter.is_trainable)
+          take_rounding(arena, parameter, parameter.experts);
+      });
       add("copy of what the samplers were last sent", "",
           samples_ ? 0 : published_bytes(parameter, model_.precision.format(id)), plan_.capacity.is_gpu);
       add(concat(plan_.state.kind == OptimizerKind::kSgd ? "masters: " : "masters and moments: ", group),
-          describe_bulk(plan_.state, lean), bytes.bulk, plan_.state.is_on_host(id));
+          describe_bulk(plan_.state, lean), bytes.bulk - rounding, plan_.state.is_on_host(id));
+      add("calibrated rounding", "", rounding, plan_.state.is_on_host(id));
       add("moments' scales and factors", "", lean.first_moment || lean.second_moment ? bytes.small : 0);
     }
     const auto scorer_bytes = [&](bool for_backward) {
@@ -310,6 +315,13 @@ Capacity Capacity::of(const Backend& backend) {
   return {true, backend.free_bytes() + kContextBytes, open_cpu_backend({.threads = 1})->free_bytes()};
 }
 
+Capacity Capacity::within(const EngineSettings& settings) const {
+  const auto cap = [](Index bytes, double gib) {
+    return gib > 0 ? std::min(bytes, static_cast<Index>(gib * kGib)) : bytes;
+  };
+  return {is_gpu, cap(device_bytes, settings.device_memory_gib), cap(host_bytes, settings.host_memory_gib)};
+}
+
 Index MemoryPlan::bytes(bool on_host) const {
   Index total = 0;
   for (const PlanLine& line : lines) total += line.is_on_host == on_host ? line.bytes : 0;
@@ -319,12 +331,8 @@ Index MemoryPlan::bytes(bool on_host) const {
 MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose purpose, Capacity capacity,
                        int longest_prompt, std::optional<Rank> rank) {
   if (capacity.is_gpu) model.config.check_gpu_shapes();
-  const auto cap = [](Index bytes, double gib) {
-    return gib > 0 ? std::min(bytes, static_cast<Index>(gib * kGib)) : bytes;
-  };
-  capacity.device_bytes = cap(capacity.device_bytes, settings.engine.device_memory_gib);
-  capacity.host_bytes =
-      cap(std::max<Index>(capacity.host_bytes - kHostReserve, 0), settings.engine.host_memory_gib);
+  capacity.host_bytes = std::max<Index>(capacity.host_bytes - kHostReserve, 0);
+  capacity = capacity.within(settings.engine);
   const Model trainer = purpose == Purpose::kTraining ? model.for_trainer() : model;
   const auto attempt = [&](const Headroom& headroom, Leanness leanness) {
     Attempt tried(model, trainer, settings, purpose, capacity, longest_prompt, rank);

@@ -20,6 +20,8 @@ inline constexpr int kAssumedPromptTokens = 1024;
 /// Free memory. On the CPU the device's is the host's, and `host_bytes` is unused.
 struct Capacity {
   static Capacity of(const Backend& backend);
+  /// What the settings' caps leave of it.
+  Capacity within(const EngineSettings& settings) const;
 
   bool is_gpu = false;
   Index device_bytes = 0;

@@ -13,9 +13,9 @@ std::vector<std::uint16_t> fetch(Backend& backend, const Tensor& x) {
   return values;
 }
 
-struct Rounding {
+struct RowRounder {
   static void round_row(const void* closure, Index row, int /*thread*/) {
-    const auto& [x, outer] = *static_cast<const Rounding*>(closure);
+    const auto& [x, outer] = *static_cast<const RowRounder*>(closure);
     for (Index first = 0; first < x.cols; first += nvfp4::kBlock) {
       std::uint16_t* stored = x.row<std::uint16_t>(row) + first;
       float block[nvfp4::kBlock];
@@ -64,9 +64,9 @@ StaticQuantizer::StaticQuantizer(Backend& backend, const Model& model, std::span
 Tensor StaticQuantizer::operator()(ParameterId weight, const Tensor& x) {
   if (!is_quantized(model_.precision.format(weight))) return x;
   std::vector<std::uint16_t> values = fetch(backend_, x);
-  const Rounding rounding{{values.data(), x.dtype, x.rows, x.cols, x.stride},
-                          nvfp4::outer_scale(input_amax_[weight], {.enabled = false})};
-  threads_.run(x.rows, &Rounding::round_row, &rounding);
+  const RowRounder rounding{{values.data(), x.dtype, x.rows, x.cols, x.stride},
+                            nvfp4::outer_scale(input_amax_[weight], {.enabled = false})};
+  threads_.run(x.rows, &RowRounder::round_row, &rounding);
   if (rounded_.bytes() < x.bytes()) {
     rounded_.build(
         backend_, [&](Arena& arena) { arena.take("rounded", x.dtype, x.rows, x.stride); },

@@ -1,66 +1,22 @@
 #include "layerwise/ends.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "layerwise/layer.h"
 
 namespace halfbyte::layerwise {
 namespace {
 
-/// The rows of logits that are held at once, on the device and on the host.
+/// The rows of logits that are held at once.
 constexpr Index kChunkRows = 128;
-
-float log_prob_of(float logit, const HeadResult& result) { return (logit - result.peak) - result.log_total; }
-
-/// A chunk's predictions, on the host.
-struct Predictions {
-  void fetch(Backend& backend, const HeadBuffers& head, Index rows) {
-    stride = head.logits.stride;
-    vocabulary = head.logits.cols;
-    logits.resize(rows * stride);
-    results.resize(rows);
-    download<float>(backend, logits, head.logits.data);
-    download<HeadResult>(backend, results, head.results);
-  }
-
-  float log_prob(Index row, Index token) const {
-    return log_prob_of(logits[row * stride + token], results[row]);
-  }
-
-  Index stride = 0;
-  Index vocabulary = 0;
-  std::vector<float> logits;
-  std::vector<HeadResult> results;
-};
-
-/// Keeps its probabilities, so that each comparison with it takes no exponential.
-struct Reference : Predictions {
-  explicit Reference(const Predictions& predictions) : Predictions(predictions) {
-    probabilities.reserve(results.size() * vocabulary);
-    for (Index row = 0; row < std::ssize(results); ++row) {
-      for (Index token = 0; token < vocabulary; ++token) {
-        probabilities.push_back(std::exp(log_prob(row, token)));
-      }
-    }
-  }
-
-  double kl_to(const Predictions& other, Index row) const {
-    double sum = 0;
-    for (Index token = 0; token < vocabulary; ++token) {
-      sum += probabilities[row * vocabulary + token] * (log_prob(row, token) - other.log_prob(row, token));
-    }
-    return sum;
-  }
-
-  std::vector<float> probabilities;
-};
 
 }  // namespace
 
 Ends::Buffers::Buffers(Arena& arena, const Model& model, Index rows, bool for_backward)
     : activations(arena, model, {.rows = rows, .keep = Keep::kEverything, .only_layer = kNoLayer}),
-      head(arena, model, kChunkRows, for_backward) {
+      head(arena, model, kChunkRows, for_backward),
+      reference_head(arena, model, kChunkRows, false),
+      kl(arena.take("kl", DType::kF32, kChunkRows, 1)) {
   if (!for_backward) return;
   d_residual = arena.take_rows("gradient.residual", DType::kBf16, rows, model.config.hidden);
   d_normed = arena.take_rows("gradient.normed", DType::kBf16, rows, model.config.hidden);
@@ -91,8 +47,11 @@ void Ends::normalize(const Pass& pass, const Tensor& rows) {
                 {activations.normed.top(rows.rows), {}});
 }
 
-Token Ends::token_of(const Target& target) const {
-  return corpus_.sequences[target.rollout].response()[target.index];
+std::vector<HeadQuery> Ends::queries_for(std::span<const Target> targets) const {
+  std::vector<HeadQuery> queries;
+  for (const Target& target : targets)
+    queries.push_back({corpus_.sequences[target.rollout].response()[target.index]});
+  return queries;
 }
 
 void Ends::embed(const Tensor& stream) {
@@ -105,30 +64,39 @@ void Ends::embed(const Tensor& stream) {
 }
 
 void Ends::compare(std::size_t batch, std::span<const Tensor> streams, std::span<Divergence> divergences) {
+  Backend& backend = streamed_.backend;
   const Pass pass = stage(batch);
   const std::vector<Target>& targets = corpus_.batches[batch].targets;
-  upload<HeadQuery>(pass.backend, buffers_.head.queries,
-                    std::vector(kChunkRows, HeadQuery{.temperature = 0}));
-  Predictions own;
   for (Index first = 0; first < std::ssize(targets); first += kChunkRows) {
     const Index count = std::min(kChunkRows, std::ssize(targets) - first);
-    const auto predict = [&](const Tensor& stream) -> const Predictions& {
-      normalize(pass, corpus_.rows_in(stream, batch));
-      head_forward(pass, buffers_.head, pass.batch.head_rows.slice(first, count),
-                   pass.model.config.vocabulary);
-      own.fetch(pass.backend, buffers_.head, count);
-      return own;
+    const std::vector<HeadQuery> greedy(count, {.temperature = 0});
+    const std::vector<HeadQuery> scoring = queries_for(std::span(targets).subspan(first, count));
+    const auto ask = [&](const HeadBuffers& head, const std::vector<HeadQuery>& queries) {
+      upload<HeadQuery>(backend, head.queries, queries);
+      backend.run(Head{head.logits.top(count), head.queries, head.logits.cols, head.results});
+      std::vector<HeadResult> results(count);
+      download<HeadResult>(backend, results, head.results);
+      return results;
     };
-    const Reference reference(predict(streams.front()));
+    const HeadBuffers& reference = buffers_.reference_head;
+    std::vector<HeadResult> expected;
+    std::vector<float> kl(count);
     for (std::size_t index = 0; index < streams.size(); ++index) {
-      if (index > 0) predict(streams[index]);
+      const HeadBuffers& head = index == 0 ? reference : buffers_.head;
+      normalize(pass, corpus_.rows_in(streams[index], batch));
+      head_logits(pass, head, pass.batch.head_rows.slice(first, count));
+      const std::vector<HeadResult> likeliest = ask(head, greedy);
+      const std::vector<HeadResult> scored = ask(head, scoring);
+      if (index == 0) expected = likeliest;
+      backend.run(KlDivergence{reference.logits, reference.results, head.logits, head.results,
+                               buffers_.kl.top(count)});
+      download<float>(backend, kl, buffers_.kl.data);
       Divergence& divergence = divergences[index];
       divergence.kl.resize(corpus_.sequences.size());
       for (Index row = 0; row < count; ++row) {
-        const Target& target = targets[first + row];
-        divergence.kl[target.rollout] += reference.kl_to(own, row);
-        divergence.loss -= own.log_prob(row, token_of(target));
-        divergence.agreements += own.results[row].token == reference.results[row].token ? 1 : 0;
+        divergence.kl[targets[first + row].rollout] += kl[row];
+        divergence.loss -= scored[row].log_prob;
+        divergence.agreements += likeliest[row].token == expected[row].token ? 1 : 0;
       }
     }
   }
@@ -150,9 +118,8 @@ void Ends::backward(const Tensor& stream, const Tensor& d_stream) {
     backend.zero(pass.d_residual.data, pass.d_residual.bytes());
     const std::vector<Target>& targets = corpus_.batches[batch].targets;
     for (Index first = 0; first < std::ssize(targets); first += kChunkRows) {
-      std::vector<HeadQuery> queries(std::min(kChunkRows, std::ssize(targets) - first));
-      for (Index row = 0; row < std::ssize(queries); ++row)
-        queries[row].target = token_of(targets[first + row]);
+      const std::vector<HeadQuery> queries =
+          queries_for(std::span(targets).subspan(first, std::min(kChunkRows, std::ssize(targets) - first)));
       upload<HeadQuery>(backend, head.queries, queries);
       const Tensor head_rows = pass.batch.head_rows.slice(first, std::ssize(queries));
       head_forward(pass, head, head_rows, pass.model.config.vocabulary);

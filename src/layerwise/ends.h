@@ -35,13 +35,15 @@ class Ends {
 
     Activations activations;
     HeadBuffers head;
+    HeadBuffers reference_head;
+    Tensor kl;
     Tensor d_residual;
     Tensor d_normed;
   };
 
   Pass stage(std::size_t batch);
   void normalize(const Pass& pass, const Tensor& rows);
-  Token token_of(const Target& target) const;
+  std::vector<HeadQuery> queries_for(std::span<const Target> targets) const;
 
   const StreamedModel& streamed_;
   const Corpus& corpus_;

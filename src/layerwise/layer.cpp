@@ -72,14 +72,14 @@ Index Layer::bytes(const Model& model, int index, Index rows, bool for_backward)
              [&](Arena& arena) { const Buffers buffers(arena, model, index, rows, for_backward); });
 }
 
-Pass Layer::run(std::size_t batch, const Tensor& stream) {
+Pass Layer::run(const Corpus& corpus, std::size_t batch, const Tensor& stream) {
   Backend& backend = streamed_.backend;
   const Activations& all = buffers_.activations;
   const LayerActivations& own = activations();
   const Pass pass{backend, model_, weights_, all,
-                  backend.stage(corpus_.batches[batch].batch, model_.config.attention_shape())};
+                  backend.stage(corpus.batches[batch].batch, model_.config.attention_shape())};
   fill_rotaries(pass);
-  copy_rows(backend, own.input, corpus_.rows_in(stream, batch));
+  copy_rows(backend, own.input, corpus.rows_in(stream, batch));
   const Branch pending = mlp_forward(pass, index_, attention_forward(pass, index_, own.input, {}));
   // Only a norm can add a pending branch. This one's result is not used.
   pass.add_norm(own.middle, pending, all.output, model_.parameters.layers[index_].mlp_norm,
@@ -87,14 +87,14 @@ Pass Layer::run(std::size_t batch, const Tensor& stream) {
   return pass;
 }
 
-Tensor Layer::forward(std::size_t batch, const Tensor& stream) {
-  return buffers_.activations.output.top(run(batch, stream).tokens());
+Tensor Layer::forward(const Corpus& corpus, std::size_t batch, const Tensor& stream) {
+  return buffers_.activations.output.top(run(corpus, batch, stream).tokens());
 }
 
 void Layer::backward(const Tensor& stream, const Tensor& d_stream) {
   for (std::size_t batch = 0; batch < corpus_.batches.size(); ++batch) {
     const Tensor d_rows = corpus_.rows_in(d_stream, batch);
-    const BackwardPass pass{run(batch, stream), buffers_.gradients, buffers_.d,
+    const BackwardPass pass{run(corpus_, batch, stream), buffers_.gradients, buffers_.d,
                             buffers_.d_residual.top(d_rows.rows), buffers_.d_normed.top(d_rows.rows)};
     copy_rows(pass.backend, pass.d_residual, d_rows);
     mlp_backward(pass, index_);

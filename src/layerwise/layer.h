@@ -19,7 +19,9 @@ class Layer {
   static Index bytes(const Model& model, int index, Index rows, bool for_backward);
 
   /// Runs one batch of `stream`. The result lies in the layer's own buffers.
-  Tensor forward(std::size_t batch, const Tensor& stream);
+  Tensor forward(std::size_t batch, const Tensor& stream) { return forward(corpus_, batch, stream); }
+  /// The same for another corpus, whose batches are no larger.
+  Tensor forward(const Corpus& corpus, std::size_t batch, const Tensor& stream);
   /// Takes `d_stream` from the gradient of the layer's output to that of its input, `stream`, and adds to
   /// `gradients`.
   void backward(const Tensor& stream, const Tensor& d_stream);
@@ -46,7 +48,7 @@ class Layer {
 
   Layer(const StreamedModel& streamed, const Corpus& corpus, int index, bool for_backward,
         const Model& model);
-  Pass run(std::size_t batch, const Tensor& stream);
+  Pass run(const Corpus& corpus, std::size_t batch, const Tensor& stream);
 
   const StreamedModel& streamed_;
   const Corpus& corpus_;

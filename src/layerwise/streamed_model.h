@@ -9,6 +9,11 @@
 
 namespace halfbyte::layerwise {
 
+struct Estimate {
+  double mean = 0;
+  double error = 0;  ///< The standard error. Sequences are the independent draws, so with only one it is NaN.
+};
+
 /// Sequences, packed once. A stream is a tensor of [rows, hidden] with each batch's rows in turn.
 struct Corpus {
   Corpus(std::vector<Rollout> rollouts, Index capacity);
@@ -16,6 +21,9 @@ struct Corpus {
   Tensor rows_in(const Tensor& stream, std::size_t batch) const {
     return stream.slice(first_rows[batch], std::ssize(batches[batch].batch.tokens));
   }
+
+  /// The mean for each scored token of `sums`, which has an entry for each sequence.
+  Estimate per_token(std::span<const double> sums) const;
 
   std::vector<Rollout> sequences;
   std::vector<MicroBatch> batches;

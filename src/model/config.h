@@ -1,11 +1,14 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "halfbyte/rollout.h"
 #include "model/spec.h"
 
 namespace halfbyte {
+
+class RoundingSource;
 
 /// A Hugging Face config: the architecture, and the stopping rule.
 struct ModelConfig : ModelSpec {
@@ -23,6 +26,7 @@ struct ModelConfig : ModelSpec {
   Tokens end_tokens{};
   std::string source{};             ///< The files as they were read, to be saved beside trained weights.
   std::string generation_source{};  ///< Empty if there was none.
+  std::shared_ptr<const RoundingSource> rounding{};  ///< Of a model that has been calibrated.
 };
 
 }  // namespace halfbyte

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
+
 #include "cache/spec.h"
 #include "model/precision.h"
+#include "model/rounding.h"
 #include "settings/checks.h"
 
 namespace halfbyte {
@@ -10,6 +13,10 @@ namespace halfbyte {
 struct Model {
   Model(ModelConfig model_config, const Recipe& recipe)
       : config(std::move(model_config)), parameters(config), precision(recipe, parameters) {
+    for (ParameterId id = 0; id < parameters.size(); ++id) {
+      parameters.all[id].is_calibrated =
+          recipe.calibration_tokens != 0 && precision.format(id) == Format::kNvfp4;
+    }
     for (const LayerSpec& layer : config.layers) {
       cache.layers.push_back(
           {precision.activation_type(), layer.attention.shape.kv_heads, layer.attention.shape.head_dim});
@@ -25,6 +32,14 @@ struct Model {
 
   bool trainer_differs() const {
     return trainer_recipe(precision.recipe()).format != precision.recipe().format;
+  }
+
+  bool is_calibrated() const { return std::ranges::any_of(parameters.all, &Parameter::is_calibrated); }
+  /// Whether `config.rounding` has all that the recipe needs.
+  bool has_rounding() const {
+    return std::ranges::all_of(parameters.all, [&](const Parameter& parameter) {
+      return !parameter.is_calibrated || (config.rounding && config.rounding->has(parameter));
+    });
   }
 
   ModelConfig config;

@@ -44,6 +44,7 @@ struct Parameter {
   std::string stacked_name{};  ///< For routed experts: the tensor in which a checkpoint may hold them all.
   int active_experts = 1;      ///< How many of them a token takes.
   bool is_trainable = true;    ///< A frozen parameter has no master, gradient or optimizer state.
+  bool is_calibrated = false;  ///< Whether it is published under a `Rounding`, where its format is NVFP4.
 
   bool is_vector() const { return role == Role::kNorm || role == Role::kBias; }
   /// Whether a recipe can quantize it.

@@ -51,10 +51,13 @@ void forward(const Pass& pass) {
   pass.add_norm(residual, pending, activations.output, ids.final_norm, head_input(pass));
 }
 
+void head_logits(const Pass& pass, const HeadBuffers& head, const Tensor& rows) {
+  pass.linear(pass.model.parameters.head, head_input(pass), head.logits.top(rows.rows), {.source = rows});
+}
+
 void head_forward(const Pass& pass, const HeadBuffers& head, const Tensor& rows, Index drawable) {
-  const Tensor logits = head.logits.top(rows.rows);
-  pass.linear(pass.model.parameters.head, head_input(pass), logits, {.source = rows});
-  pass.backend.run(Head{logits, head.queries, drawable, head.results});
+  head_logits(pass, head, rows);
+  pass.backend.run(Head{head.logits.top(rows.rows), head.queries, drawable, head.results});
 }
 
 void head_backward(const BackwardPass& pass, const HeadBuffers& head, const Tensor& rows) {

@@ -27,6 +27,9 @@ void forward(const Pass& pass);
 void embed(const Pass& pass, const Tensor& y);
 void fill_rotaries(const Pass& pass);
 
+/// The first half of `head_forward`.
+void head_logits(const Pass& pass, const HeadBuffers& head, const Tensor& rows);
+
 /// Answers the queries in `head` about `rows`, a slice of the batch's head rows.
 void head_forward(const Pass& pass, const HeadBuffers& head, const Tensor& rows, Index drawable);
 

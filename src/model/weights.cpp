@@ -91,14 +91,20 @@ void Weights::lay_out(Arena& arena, bool for_backward) {
   }
 }
 
-void Weights::publish(ParameterId id, const Tensor& master, Index first) {
+void Weights::publish(ParameterId id, const Tensor& master, const Rounding& rounding, Index first) {
   const Views& views = views_[id];
   if (!views.vector) {
     const Index count = master.rows / views.forward.rows;
     const Matrix forward = views.forward.slice(first, count);
     const PrecisionPlan& precision = model_.precision;
-    precision.has_square_blocks(id) ? pack_squares(master, forward)
-                                    : backend_.run(Pack{master, precision.recipe().four_over_six, forward});
+    if (model_.parameters[id].is_calibrated && forward.format == Format::kNvfp4) {
+      ensure(static_cast<bool>(rounding), model_.parameters[id].name, " is published without its rounding");
+      backend_.run(PackCalibrated{master, rounding, forward});
+    } else if (precision.has_square_blocks(id)) {
+      pack_squares(master, forward);
+    } else {
+      backend_.run(Pack{master, precision.recipe().four_over_six, forward});
+    }
     if (!views.plain) return;
     const Matrix plain = views.plain.slice(first, count);
     precision.backward(id) == BackwardMode::kQuantized ? pack_columns(master, forward.format, plain)
@@ -146,23 +152,26 @@ void Weights::load(WeightSource& source) {
   for (const ParameterId id : order) load(source, id);
 }
 
-void Weights::load(WeightSource& source, ParameterId id) {
+void Weights::load(WeightSource& source, ParameterId id, const RoundingSource* rounding) {
   const bool has_plain = static_cast<bool>(views_[id].plain);
   if (!has_plain && adopt_codes(source, id)) return;
   const Parameter& parameter = model_.parameters[id];
   const Index at_once = experts_at_once(parameter);
+  if (rounding == nullptr) rounding = model_.config.rounding.get();
   Arena staging;
-  Tensor masters;
-  staging.build(
-      backend_,
-      [&](Arena& arena) {
-        masters = arena.take("staging", DType::kF32, at_once * parameter.rows, parameter.cols);
-      },
-      "loading the weights", "use a smaller model");
+  Tensor master;
+  Rounding rounded;
   for (Index first = 0; first < parameter.experts; first += at_once) {
-    const Tensor master = masters.top(std::min(at_once, parameter.experts - first) * parameter.rows);
+    const Index count = std::min(at_once, parameter.experts - first);
+    const auto layout = [&](Arena& arena) {
+      master = arena.take("staging", DType::kF32, count * parameter.rows, parameter.cols);
+      if (parameter.is_calibrated) rounded = take_rounding(arena, parameter, count);
+    };
+    if (master.rows != count * parameter.rows)
+      staging.build(backend_, layout, "loading the weights", "use a smaller model");
     source.read(backend_, parameter, first, master);
-    publish(id, master, first);
+    if (rounded) rounding->read(backend_, parameter, first, rounded);
+    publish(id, master, rounded, first);
   }
   backend_.synchronize();
   if (has_plain) adopt_codes(source, id);

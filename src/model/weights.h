@@ -45,12 +45,14 @@ class Weights {
   /// which may be kNoLayer, it holds no other layer's.
   Weights(Backend& backend, const Model& model, bool for_backward, std::optional<int> only_layer = {});
 
-  /// Rounds, quantizes and packs experts from `first` on. Nothing else quantizes a weight.
-  void publish(ParameterId id, const Tensor& master, Index first = 0);
+  /// Rounds, quantizes and packs experts from `first` on. Nothing else quantizes a weight. A calibrated
+  /// parameter comes with the `rounding` of those experts.
+  void publish(ParameterId id, const Tensor& master, const Rounding& rounding = {}, Index first = 0);
   /// Publishes everything, a few experts at a time, so that no second copy of the model is ever held.
   /// Codes that the source has ready are taken as they are.
   void load(WeightSource& source);
-  void load(WeightSource& source, ParameterId id);
+  /// `rounding` stands in for the model's own.
+  void load(WeightSource& source, ParameterId id, const RoundingSource* rounding = nullptr);
   /// Puts the source's own codes, where it has any, in place of those that `publish` made.
   void adopt_codes(WeightSource& source);
   /// Takes the values and the version of other weights of the same model.

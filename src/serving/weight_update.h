@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "checkpoint/rounding_file.h"
 #include "engine/engine.h"
 
 namespace halfbyte {
@@ -13,9 +14,11 @@ class WeightUpdate {
  public:
   explicit WeightUpdate(Engine& engine) : engine_(engine), spare_(engine.backend(), engine.model(), false) {}
 
-  /// Checks the folder's names and shapes against the engine's model.
+  /// Checks the folder's names and shapes against the engine's model. If that is calibrated, the folder's own
+  /// rounding applies, or else the engine's.
   void start(const std::filesystem::path& folder, Version version) {
     source_ = Origin{engine_.model().config, folder}.open(engine_.model());
+    rounding_ = RoundingFile::in_folder(folder);
     spare_.set_version(version);
     next_ = 0;
   }
@@ -25,7 +28,7 @@ class WeightUpdate {
   /// Reads one parameter, and after the last switches over. If it throws, the update is dropped.
   void step() {
     std::unique_ptr<WeightSource> source = std::move(source_);
-    spare_.load(*source, next_++);
+    spare_.load(*source, next_++, rounding_.get());
     if (next_ < engine_.model().parameters.size()) {
       source_ = std::move(source);
     } else {
@@ -37,6 +40,7 @@ class WeightUpdate {
   Engine& engine_;
   Weights spare_;
   std::unique_ptr<WeightSource> source_;
+  std::shared_ptr<const RoundingFile> rounding_;
   ParameterId next_ = 0;
 };
 

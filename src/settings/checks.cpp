@@ -3,6 +3,7 @@
 #include <iomanip>
 
 #include "core/check.h"
+#include "formats/format.h"
 #include "settings/choice.h"
 
 namespace halfbyte {
@@ -48,6 +49,11 @@ void Settings::check() const {
   require(recipe.format != Format::kFp32 || recipe.trainer_format == TrainerFormat::kSame,
           "the fp32 recipe has no other format for its trainer; unset recipe.trainer_format, or use the bf16 "
           "recipe");
+  require(recipe.calibration_tokens == 0 || !is_quantized(recipe.format) ||
+              (recipe.format == Format::kNvfp4 && recipe.weight_blocks == WeightBlocks::k1x16),
+          "calibration fits NVFP4 weights in blocks of 1x16 only; set recipe.calibration_tokens to 0");
+  require(recipe.preset != "auto" || recipe.format == Format::kNvfp4,
+          "the recipe auto chooses among NVFP4 recipes; unset recipe.format, or name another recipe");
   require(rl.sync_every <= rl.max_staleness + 1, "rl.sync_every is ", rl.sync_every,
           ", so tokens would be up to ", rl.sync_every - 1,
           " versions old; raise rl.max_staleness to at least that");

@@ -72,6 +72,7 @@ void for_each_recipe_field(auto& recipe, auto&& field) {
   field("recipe.keep_last_layers", recipe.keep_last_layers, Range{-1, kCount.high});
   field("recipe.keep_last_fraction", recipe.keep_last_fraction, kShare);
   field("recipe.keep", recipe.keep);
+  field("recipe.calibration_tokens", recipe.calibration_tokens, Range{-1, 1 << 24});
 }
 
 void for_each_sampling_field(auto& sampling, auto&& field) {

@@ -3,7 +3,7 @@
 namespace halfbyte {
 
 Recipe Recipe::named(std::string_view preset) {
-  choose("recipe", preset, names("nvfp4", "nvfp4-baseline", "mxfp8", "bf16", "fp32"));
+  choose("recipe", preset, names("nvfp4", "nvfp4-baseline", "mxfp8", "bf16", "fp32", "nvfp4-a16", "auto"));
   Recipe recipe;
   recipe.preset = preset;
   if (preset == "nvfp4-baseline") {
@@ -11,6 +11,10 @@ Recipe Recipe::named(std::string_view preset) {
     recipe.backward = BackwardMode::kHighPrecision;
     recipe.quantize_shared_experts = true;
     recipe.keep_last_fraction = 0;
+  } else if (preset == "nvfp4-a16") {
+    recipe.activation_scope = ActivationScope::kNone;
+  } else if (preset == "auto") {
+    recipe.calibration_tokens = -1;  // The largest of its choices, which is what a memory plan should see.
   } else {
     recipe.format = choose<Format>("recipe", preset);
   }

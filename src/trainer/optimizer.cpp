@@ -69,6 +69,7 @@ void Optimizer::lay_out(Arena& device, Arena& host) {
 void Optimizer::load(ParameterId id, WeightSource& source) {
   const Parameter& parameter = model_.parameters[id];
   const Floats& master = states_[id].master;
+  if (parameter.is_calibrated) model_.config.rounding->read(backend_, parameter, 0, states_[id].rounding);
   if (!master.low) return source.read(backend_, parameter, 0, master.values);
   const Index at_once =
       std::clamp<Index>(kPieceElements / (parameter.rows * parameter.cols), 1, parameter.experts);
@@ -185,13 +186,13 @@ void Optimizer::update(ParameterId id, const UpdateRule& rule) {
   const ParameterState& state = states_[id];
   if (is_plain(id)) {
     backend_.run(Update{rule, state.master.values, state.gradient, state.first_moment, state.second_moment});
-    weights_.publish(id, state.master.values);
+    weights_.publish(id, state.master.values, state.rounding);
     return;
   }
   if (state.factors.rows) backend_.run(UpdateFactors{rule, state.gradient, state.factors});
   backend_.run(LeanUpdate{rule, RandomKey(updates_).child(id), state.master, state.gradient,
                           state.first_moment, state.first_scales, state.second_moment, state.factors});
-  weights_.publish(id, state.gradient);
+  weights_.publish(id, state.gradient, state.rounding);
   backend_.zero(state.gradient.data, state.gradient.bytes());
 }
 
@@ -200,11 +201,11 @@ void Optimizer::publish_to(Weights& weights) {
     const ParameterState& state = states_[id];
     if (!holds(id)) continue;
     if (is_plain(id)) {
-      weights.publish(id, state.master.values);
+      weights.publish(id, state.master.values, state.rounding);
       continue;
     }
     backend_.run(Convert{state.master, {state.gradient}});
-    weights.publish(id, state.gradient);
+    weights.publish(id, state.gradient, state.rounding);
     backend_.zero(state.gradient.data, state.gradient.bytes());
   }
   share(weights);

@@ -35,6 +35,7 @@ ParameterState::ParameterState(Arena& device, Arena& bulk, const Parameter& para
   gradient =
       device.take(parameter.name + ".gradient", leanness.gradients ? DType::kBf16 : DType::kF32, rows, cols);
   if (!is_owned) return;
+  if (parameter.is_calibrated) rounding = take_rounding(bulk, parameter, parameter.experts);
   const auto take_master = [&](const char* suffix, DType dtype) {
     bulk.take(parameter.name + suffix, dtype, rows, cols);
     return saved_masters.emplace_back(bulk.buffers().back()).tensor;

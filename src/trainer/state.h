@@ -50,6 +50,7 @@ struct ParameterState {
   Tensor first_scales;
   Tensor second_moment;
   Factors factors;
+  Rounding rounding;  ///< It never changes, so a checkpoint has it in a file of its own.
 
   // The same buffers by name, as a checkpoint holds them.
   std::vector<Arena::Buffer> saved_masters;

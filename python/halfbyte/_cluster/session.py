@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from halfbyte import _core
 from halfbyte._cluster.connection import WorkerResources, connect
@@ -17,7 +18,13 @@ from halfbyte._training.folder import RunFolder
 _log = logging.getLogger("halfbyte")
 
 
-def open_cluster(config: Config, files: ModelFiles, longest_prompt: int, **engine: object) -> _core.Cluster:
+def open_cluster(
+    config: Config,
+    files: ModelFiles,
+    longest_prompt: int,
+    rounding_folder: Path | None = None,
+    **engine: object,
+) -> _core.Cluster:
     """`engine` overrides that section for the workers."""
     tokenizer = files.tokenizer
     return _core.Cluster.open(
@@ -28,6 +35,7 @@ def open_cluster(config: Config, files: ModelFiles, longest_prompt: int, **engin
         longest_prompt,
         tokenizer.size if tokenizer else 0,
         tokenizer.eos_token_ids if tokenizer else [],
+        rounding_folder or files.folder,
     )
 
 
@@ -36,6 +44,7 @@ class RaySession(ExitStack):
         super().__init__()
         self._config, self._folder = config, folder
         self._resources: WorkerResources | None = None
+        self._rounding_folder: Path | None = None
         self._furthest_step = 0
         self._restarts_since = 0
 
@@ -46,8 +55,18 @@ class RaySession(ExitStack):
         each = self._resources = self._resources or self.enter_context(connect(config))
         from halfbyte._cluster.worker_group import RayWorkerGroup
 
+        if files.rounding and self._rounding_folder is None:  # Where the trainers can read it.
+            shared = tempfile.TemporaryDirectory(dir=self._folder.path.absolute(), prefix=".rounding-")
+            self._rounding_folder = Path(self.enter_context(shared))
+            files.rounding.save(self._rounding_folder)
         cluster = open_cluster(
-            config, files, longest_prompt, device=each.device, threads=each.threads, **each.memory
+            config,
+            files,
+            longest_prompt,
+            self._rounding_folder,
+            device=each.device,
+            threads=each.threads,
+            **each.memory,
         )
         with RayWorkerGroup(cluster, config.cluster, each.reserved) as workers:
             with tempfile.NamedTemporaryFile(dir=self._folder.path.absolute(), prefix=".seen-") as marker:

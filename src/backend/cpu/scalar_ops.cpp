@@ -30,13 +30,13 @@ float look_up(const Matrix& table, Index token, Index col) {
 
 /// One row of a quantized `Matrix`, and the same row in the checkpoint layout.
 struct CodeRow {
-  CodeRow(const Matrix& packed, const Encoded& encoded, Index row)
+  CodeRow(const Matrix& packed, const Encoded& encoded, Index row, Index encoded_row)
       : matrix(packed),
         expert(row / packed.rows),
         panel(row % packed.rows / kPanel),
         lane(row % packed.rows % kPanel),
-        codes(encoded.codes.row<std::uint8_t>(row)),
-        scales(encoded.scales.row<std::uint8_t>(row)) {}
+        codes(encoded.codes.row<std::uint8_t>(encoded_row)),
+        scales(encoded.scales.row<std::uint8_t>(encoded_row)) {}
 
   std::uint32_t& word(Index col) const {
     return panel_of<Nvfp4Tile>(matrix, expert, panel)[col / kTile].codes[col % kTile / 16][col / 8 % 2][lane];
@@ -135,7 +135,7 @@ void run_scalar(Workers& /*workers*/, const RoundToBf16& op) {
 void run_scalar(Workers& workers, const ExportCodes& op) {
   workers.for_ranges(op.x.experts * op.x.rows, op.x.cols, [&](Index first, Index end, Scratch&) {
     for (Index row = first; row < end; ++row) {
-      const CodeRow codes(op.x, op.y, row);
+      const CodeRow codes(op.x, op.y, row, row);
       codes.export_row();
       if (op.x.format == Format::kNvfp4 && row < op.y.decode_scale.rows) {
         *op.y.decode_scale.row<float>(row) = outer_scale_of(op.x, codes.expert, codes.panel);
@@ -144,19 +144,22 @@ void run_scalar(Workers& workers, const ExportCodes& op) {
   });
 }
 
+void import_panel(const Matrix& y, Index panel, const Encoded& x, Index first_row) {
+  const Index panel_bytes = y.expert_bytes() / y.scale_rows();
+  std::memset(static_cast<std::byte*>(y.data) + panel * panel_bytes, 0, panel_bytes);
+  const Index top = panel % y.scale_rows() * kPanel;
+  const Index rows = std::min<Index>(kPanel, y.rows - top);
+  for (Index lane = 0; lane < rows; ++lane)
+    CodeRow(y, x, panel / y.scale_rows() * y.rows + top + lane, first_row + lane).import_row();
+  if (y.format != Format::kNvfp4) return;
+  y.outer[panel] = rows > 0 ? *x.decode_scale.row<float>(x.decode_scale.rows == 1 ? 0 : first_row) : 0;
+}
+
 void run_scalar(Workers& workers, const ImportCodes& op) {
   const Matrix& y = op.y;
-  const Index panel_bytes = y.expert_bytes() / y.scale_rows();
   workers.for_ranges(y.experts * y.scale_rows(), kPanel * y.cols, [&](Index first, Index end, Scratch&) {
     for (Index panel = first; panel < end; ++panel) {
-      std::memset(static_cast<std::byte*>(y.data) + panel * panel_bytes, 0, panel_bytes);
-      const Index expert_row = panel / y.scale_rows() * y.rows;
-      const Index top = expert_row + panel % y.scale_rows() * kPanel;
-      const Index bottom = std::min(top + kPanel, expert_row + y.rows);
-      for (Index row = top; row < bottom; ++row) CodeRow(y, op.x, row).import_row();
-      if (y.format != Format::kNvfp4) continue;
-      y.outer[panel] =
-          top < bottom ? *op.x.decode_scale.row<float>(op.x.decode_scale.rows == 1 ? 0 : top) : 0;
+      import_panel(y, panel, op.x, panel / y.scale_rows() * y.rows + panel % y.scale_rows() * kPanel);
     }
   });
 }

@@ -23,6 +23,9 @@ void sum_narrow_squares(Workers& workers, const SumSquares& op);
 /// `LinearBackward` into a BF16 gradient, an expert at a time through an FP32 one.
 void narrow_linear_backward(Workers& workers, Kernel<LinearBackward>* wide_kernel, const LinearBackward& op);
 
+/// Fills one panel of `y`, counting over all its experts, from the rows of `x` that start at `first_row`.
+void import_panel(const Matrix& y, Index panel, const Encoded& x, Index first_row);
+
 /// Fills `op.dispatch` from `op.chosen`.
 void sort_routes(const Route& op, Scratch& scratch);
 

@@ -64,7 +64,7 @@ HB_DEVICE void write_square(const Square& square, auto encode) {
   }
 }
 
-HB_DEVICE Eight load_master(const Pack& op, const Square& square, int row, int col) {
+HB_DEVICE Eight load_master(const auto& op, const Square& square, int row, int col) {
   if (square.first_row + row >= op.y.rows) return {};
   return Eight::load_ragged(op.x, square.expert * op.y.rows + square.first_row + row, square.first_col + col)
       .rounded();
@@ -97,6 +97,36 @@ __global__ void pack_nvfp4_kernel(const __grid_constant__ Pack op, const float* 
     Codes codes{scale.byte};
     HB_UNROLL
     for (int i = 0; i < nvfp4::kBlock; ++i) codes.of[i] = nvfp4::encode(block.values[i], scale);
+    return codes;
+  });
+}
+
+__global__ void pack_calibrated_kernel(const __grid_constant__ PackCalibrated op) {
+  await_inputs();
+  const Square square(op.y);
+  const nvfp4::OuterScale outer = calibrated::outer_scale(*op.rounding.amax.row<float>(square.expert));
+  if (square.first_col == 0 && lane_index() == 0) {
+    op.y.outer[square.expert * op.y.scale_rows() + square.first_row / Matrix::kScaleRows + warp_index()] =
+        outer.decode;
+  }
+  write_square<Format::kNvfp4>(square, [&](int local_row, int local_col) {
+    const Index col = square.first_col + local_col;
+    if (square.first_row + local_row >= op.y.rows || col >= op.y.cols) return Codes{};
+    const Index row = square.expert * op.y.rows + square.first_row + local_row;
+    const Eight halves[] = {load_master(op, square, local_row, local_col),
+                            load_master(op, square, local_row, local_col + 8)};
+    const uint4 stored = *reinterpret_cast<const uint4*>(op.rounding.offsets.row<std::int8_t>(row) + col);
+    const std::uint32_t words[] = {stored.x, stored.y, stored.z, stored.w};
+    float weights[nvfp4::kBlock];
+    std::int8_t offsets[nvfp4::kBlock];
+    HB_UNROLL
+    for (int i = 0; i < nvfp4::kBlock; ++i) {
+      weights[i] = halves[i / 8][i % 8];
+      offsets[i] = static_cast<std::int8_t>(words[i / 4] >> (i % 4 * 8));
+    }
+    Codes codes;
+    codes.scale = calibrated::encode_block(
+        weights, offsets, op.rounding.scales.row<std::uint8_t>(row)[col / nvfp4::kBlock], outer, codes.of);
     return codes;
   });
 }
@@ -226,6 +256,11 @@ void enqueue(Context& context, const Pack& op) {
   } else {
     context.launch(op.y.format == Format::kBf16 ? pack_bf16_kernel : pack_mxfp8_kernel, grid, op);
   }
+  context.hold_next_launch();
+}
+
+void enqueue(Context& context, const PackCalibrated& op) {
+  context.launch(pack_calibrated_kernel, block_for_each_square(op.y), op);
   context.hold_next_launch();
 }
 

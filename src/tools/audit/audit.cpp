@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numeric>
 
 #include "core/check.h"
 #include "settings/fields.h"
@@ -38,19 +37,17 @@ Corpus half_of(const ModelConfig& config, const Settings& settings, std::span<co
   return {std::move(rollouts), given > 0 ? given : kBatchRows};
 }
 
-/// Adds the mean for each token of `sums`, which has an entry for each sequence, and its standard error.
-/// Sequences are the independent draws, so with only one the error is NaN.
 void add_estimate(Metrics& figures, const std::string& name, std::span<const double> sums,
                   const Corpus& corpus) {
-  const auto tokens = static_cast<double>(corpus.tokens);
-  const auto count = static_cast<double>(sums.size());
-  const double mean = std::accumulate(sums.begin(), sums.end(), 0.0) / tokens;
-  double squares = 0;
-  for (std::size_t index = 0; index < sums.size(); ++index) {
-    squares += std::pow(sums[index] - mean * static_cast<double>(corpus.sequences[index].records.size()), 2);
-  }
-  figures[name] = mean;
-  figures[name + "_error"] = count > 1 ? std::sqrt(squares * count / (count - 1)) / tokens : std::nan("");
+  const layerwise::Estimate estimate = corpus.per_token(sums);
+  figures[name] = estimate.mean;
+  figures[name + "_error"] = estimate.error;
+}
+
+/// A rounding is fitted to one choice of layers, so other choices are compared without it.
+Recipe plainly_rounded(Recipe recipe) {
+  recipe.calibration_tokens = 0;
+  return recipe;
 }
 
 /// By sequence, the KL that recipe `to` has less than recipe `from`.
@@ -75,7 +72,8 @@ Index Audit::checked_budget(const ModelConfig& config, const Recipe& recipe, Ind
 Audit::Audit(Origin origin, const Settings& settings, std::span<const Tokens> prompts,
              std::span<const Tokens> responses, Index budget)
     : origin_(std::move(origin)),
-      recipe_(settings.recipe),
+      given_(settings.recipe),
+      recipe_(plainly_rounded(given_)),
       budget_(checked_budget(origin_.config, recipe_, budget)),
       choosing_(half_of(origin_.config, settings, prompts, responses, 0)),
       held_out_(half_of(origin_.config, settings, prompts, responses, 1)),
@@ -171,7 +169,7 @@ void Audit::choose() {
   const Index room = budget_ - weight_bytes(sweep_->model(1));
   report_.last = last_layers(costs, room);
   report_.sensitive = most_sensitive(gains, costs, room);
-  report_.recipe = keeping(recipe_, report_.sensitive);
+  report_.recipe = keeping(given_, report_.sensitive);
 }
 
 /// The sweep runs the presets, the given recipe if it is none of them, and the choices.
@@ -186,17 +184,18 @@ void Audit::plan_recipes() {
       warnings_.push_back(concat("leaving out the recipe ", preset, ": ", error.what()));
       continue;
     }
-    is_preset = is_preset || Settings{.recipe = recipe}.to_json() == Settings{.recipe = recipe_}.to_json();
+    is_preset = is_preset || Settings{.recipe = recipe}.to_json() == Settings{.recipe = given_}.to_json();
     named.push_back(recipe);
     report_.recipes.emplace_back(preset, Metrics{});
   }
   if (!is_preset) {
-    named.push_back(recipe_);
+    named.push_back(given_);
     report_.recipes.emplace_back("given", Metrics{});
   }
   const auto recipes = [this, named] {
     Recipes all = named;
-    all.insert(all.end(), {keeping(recipe_, {}), keeping(recipe_, report_.last), report_.recipe});
+    all.insert(all.end(),
+               {keeping(recipe_, {}), keeping(recipe_, report_.last), plainly_rounded(report_.recipe)});
     return all;
   };
   plan_sweep(held_out_, recipes, false);

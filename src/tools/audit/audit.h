@@ -64,7 +64,8 @@ class Audit {
   Index device_bytes() const;
 
   Origin origin_;
-  Recipe recipe_;
+  Recipe given_;
+  Recipe recipe_;  ///< The same, without calibration.
   Index budget_;
   Corpus choosing_;
   Corpus held_out_;

@@ -1,0 +1,129 @@
+"""Has the engine calibrate a model, measure it and choose under `auto`, and says what it found."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from halfbyte import _core
+from halfbyte._config import Config
+from halfbyte._console import Progress
+from halfbyte._errors import InputError
+from halfbyte._text import Tokenizer, read_json_object
+
+_log = logging.getLogger("halfbyte")
+
+_MOST_PROMPTS = 2048
+
+
+class Calibrated(NamedTuple):
+    config: Config
+    """With the recipe that was chosen."""
+
+    rounding: _core.Rounding | None
+    """Unless it is the model folder's own, or there is none."""
+
+    record: dict[str, Any]
+    """What was measured, as precision.json holds it."""
+
+
+def calibrate(
+    config: Config, folder: Path, tokenizer: Tokenizer | None, prompts: Sequence[Sequence[int]], measure: bool
+) -> Calibrated:
+    """Without `measure`, it does only what the recipe needs, which may be nothing."""
+    is_random = config.model.random_weights
+    stride = max(1, -(-len(prompts) // _MOST_PROMPTS))
+    with tempfile.TemporaryDirectory(prefix="halfbyte-") as scratch:
+        file = Path(scratch) / _core.ROUNDING_FILE
+        work = _core.Calibration(
+            folder,
+            config.settings,
+            config.native["rl"]["seed"] if is_random else None,
+            [prompts[index] for index in range(0, len(prompts), stride)],
+            _first_token(folder),
+            tokenizer.size if tokenizer else 0,
+            tokenizer.eos_token_ids if tokenizer else [],
+            file,
+            measure and not is_random,
+        )
+        chooses = len(work.measured) > 1
+        try:
+            _run(work, config, bool(prompts))
+        except InputError as error:
+            if work.fits or chooses:
+                raise
+            _log.warning(f"the KL from BF16 was not measured: {error}")
+        rounding = _core.Rounding(file) if file.exists() else None  # It stays open.
+
+    chosen = replace(config, settings=work.settings, native=json.loads(work.settings.to_json()))
+    rows = [_row(each) for each in work.measured] if work.is_done else []
+    record = {
+        "recipe": recipe_name(chosen.native["recipe"]),
+        "kl_from_bf16": rows[work.chosen]["kl"] if rows else None,
+        "tokens": work.measured_tokens,
+        "measured": rows,
+    }
+    if rows:
+        _report(record, chosen.native["recipe"], chooses)
+    return Calibrated(chosen, rounding, record)
+
+
+def recipe_name(recipe: Mapping[str, Any]) -> str:
+    is_calibrated = (
+        recipe["calibration_tokens"] and recipe["format"] == "nvfp4" and recipe["preset"] != "auto"
+    )
+    return f"calibrated {recipe['preset']}" if is_calibrated else str(recipe["preset"])
+
+
+def _run(work: _core.Calibration, config: Config, has_prompts: bool) -> None:
+    if work.is_done:
+        return
+    if work.fits:
+        text = "its answers to the prompts" if has_prompts else "its own unprompted samples"
+        _log.info(f"calibrating the model's rounding on {text}")
+    with Progress("calibrating" if work.fits else "measuring", 100, shown=config.log.progress) as progress:
+        while not work.is_done:
+            work.step()
+            progress.update(int(100 * work.progress))
+
+
+def _first_token(folder: Path) -> int:
+    """What an unprompted sample starts from: the token that begins a document, or else ends one."""
+    config = read_json_object(folder / "config.json")
+    named = [config.get(key) for key in ("bos_token_id", "eos_token_id")]
+    ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
+    return next((token for token in ids if isinstance(token, int) and 0 <= token < config["vocab_size"]), 0)
+
+
+def _row(measured: _core.MeasuredRecipe) -> dict[str, Any]:
+    recipe = json.loads(measured.settings.to_json())["recipe"]
+    return {"recipe": recipe_name(recipe), "kl": measured.kl, "kl_error": measured.kl_error}
+
+
+def _report(record: Mapping[str, Any], recipe: Mapping[str, Any], chose: bool) -> None:
+    figures = ", ".join(f"{row['recipe']} {row['kl']:.3f}" for row in record["measured"])
+    _log.info(f"KL from BF16, in nats a token over {record['tokens']:,} tokens: {figures}")
+    limit, kl = _core.ACCEPTABLE_KL, record["kl_from_bf16"]
+    if chose:
+        fitted = f", fitted to {count:,} tokens" if (count := recipe["calibration_tokens"]) else ""
+        _log.info(
+            f"auto chose {record['recipe']}{fitted}: "
+            + (f"the first under {limit}" if kl < limit else "the lowest")
+        )
+    if kl >= limit:
+        _log.warning(
+            f"{record['recipe']} is {kl:.3f} nats from this model in BF16, and above {limit} that tends "
+            f"to cost reward. What would help: {_advice(recipe, chose)}"
+        )
+
+
+def _advice(recipe: Mapping[str, Any], chose: bool) -> str:
+    is_best = recipe["calibration_tokens"] and recipe["activation_scope"] == "none"
+    if recipe["format"] != "nvfp4":
+        return "--recipe bf16"
+    if chose or is_best:
+        return "keeping the layers that `halfbyte audit` names in BF16, or --recipe mxfp8"
+    return "--recipe auto, which calibrates the weights and may leave activations in BF16"

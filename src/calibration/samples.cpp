@@ -1,0 +1,78 @@
+#include "calibration/samples.h"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+namespace halfbyte {
+namespace {
+
+/// Many short answers show more of the data than a few long ones.
+constexpr int kLongestAnswer = 256;
+constexpr Index kMostInRound = 256;
+constexpr std::size_t kHeldOutOneIn = 4;
+
+/// Plain rounding under BF16 activations: as near to the model as what is sure to fit.
+Settings for_sampling(Settings settings) {
+  settings.recipe.preset = "nvfp4-a16";
+  settings.recipe.calibration_tokens = 0;
+  settings.recipe.activation_scope = ActivationScope::kNone;
+  settings.engine.kv_tokens = 0;
+  return settings;
+}
+
+}  // namespace
+
+Samples::Samples(const Origin& origin, Settings settings, CalibrationPrompts given, const Wanted& wanted)
+    : sampling_{.max_tokens = std::min(settings.sampling.max_tokens, kLongestAnswer)},
+      engine_(origin, for_sampling(std::move(settings)), Purpose::kInference),
+      fitting_{wanted.fitting, true, std::numeric_limits<int>::max()},
+      held_out_{wanted.held_out, false, wanted.most_rounds} {
+  if (given.vocabulary > 0) engine_.sampler().set_vocabulary(given.vocabulary, given.end_tokens);
+  if (given.prompts.empty()) given.prompts = {{given.first_token}};
+  std::set<Tokens> seen;
+  for (Tokens& prompt : given.prompts) {
+    if (seen.insert(prompt).second)
+      (seen.size() % kHeldOutOneIn == 1 || wanted.fitting == 0 ? held_out_ : fitting_)
+          .prompts.push_back(std::move(prompt));
+  }
+  if (fitting_.prompts.empty()) fitting_.prompts = held_out_.prompts;
+}
+
+double Samples::progress() const {
+  return std::min(1.0, static_cast<double>(fitting_.tokens + held_out_.tokens + drawn_in_round_) /
+                           static_cast<double>(fitting_.wanted + held_out_.wanted));
+}
+
+/// Takes the next prompts in turn: as many as the answers so far say that it needs.
+void Samples::start_round(Set& set) {
+  const Index typical =
+      !set.rollouts.empty()
+          ? ceil_div(set.tokens, std::ssize(set.rollouts))
+          : sampling_.max_tokens + (set.counts_prompts ? std::ssize(set.prompts.front()) : 0);
+  std::vector<Tokens> prompts(std::clamp<Index>(ceil_div(set.wanted - set.tokens, typical), 2, kMostInRound));
+  for (std::size_t index = 0; index < prompts.size(); ++index) {
+    prompts[index] = set.prompts[(set.rollouts.size() + index) % set.prompts.size()];
+  }
+  set.running = engine_.submit(prompts, sampling_, rounds_++);
+  --set.rounds_left;
+}
+
+/// A round starts only when all before it have ended, so that the samples depend on no schedule.
+void Samples::step() {
+  Sampler& sampler = engine_.sampler();
+  if (sampler.active() > 0) {
+    drawn_in_round_ += sampler.step();
+    return;
+  }
+  drawn_in_round_ = 0;
+  for (Set* set : {&fitting_, &held_out_}) {
+    for (const SampleId id : std::exchange(set->running, {})) {
+      const Rollout& rollout = set->rollouts.emplace_back(sampler.complete(id));
+      set->tokens += set->counts_prompts ? std::ssize(rollout.tokens) : std::ssize(rollout.records);
+    }
+    if (is_short(*set)) start_round(*set);
+  }
+}
+
+}  // namespace halfbyte
