@@ -177,4 +177,11 @@ struct KlDivergence {
   Tensor y{};  ///< F32 [rows, 1].
 };
 
+/// d_p_logits[row] = d_y[row] * p * (log p - log q - y[row]), once `kl` has run.
+struct KlBackward {
+  KlDivergence kl{};
+  Tensor d_y{};  ///< F32 [rows, 1].
+  Tensor d_p_logits{};
+};
+
 }  // namespace halfbyte

@@ -169,6 +169,21 @@ __global__ void divergence_kernel(const __grid_constant__ KlDivergence op) {
   if (threadIdx.x == 0) *op.y.row<float>(blockIdx.x) = sum;
 }
 
+__global__ void divergence_backward_kernel(const __grid_constant__ KlBackward op) {
+  await_inputs();
+  const KlDivergence& kl = op.kl;
+  const HeadResult of_p = kl.p_results[blockIdx.x];
+  const HeadResult of_q = kl.q_results[blockIdx.x];
+  const float mean = *kl.y.row<float>(blockIdx.x);
+  const float slope = *op.d_y.row<float>(blockIdx.x);
+  for (int token = threadIdx.x; token < kl.p_logits.cols; token += blockDim.x) {
+    const float log_p = (kl.p_logits.row<float>(blockIdx.x)[token] - of_p.peak) - of_p.log_total;
+    const float log_q = (kl.q_logits.row<float>(blockIdx.x)[token] - of_q.peak) - of_q.log_total;
+    op.d_p_logits.row<Bf16>(blockIdx.x)[token] =
+        float_to_bf16(exp_fast(log_p) * (log_p - log_q - mean) * slope);
+  }
+}
+
 }  // namespace
 
 void enqueue(Context& context, const FitRounding& op) {
@@ -195,6 +210,10 @@ void enqueue(Context& context, const WeighRows& op) {
 
 void enqueue(Context& context, const KlDivergence& op) {
   context.launch(divergence_kernel, {static_cast<unsigned>(op.y.rows), 1024}, op);
+}
+
+void enqueue(Context& context, const KlBackward& op) {
+  context.launch(divergence_backward_kernel, {static_cast<unsigned>(op.kl.y.rows), 1024}, op);
 }
 
 }  // namespace halfbyte::cuda

@@ -158,6 +158,21 @@ TEST_P(CalibrationTest, KlDivergence) {
     for (std::size_t at = 0; at < ps.data.size(); ++at)
       expected.data[at / vocabulary] += ps.data[at] * std::log(ps.data[at] / qs.data[at]);
     expect_close("kl", device().read(op.y), expected, {.absolute = 5e-6});
+
+    const Values d_y = normal(kRows, 1, 3, 1).rounded(DType::kF32);
+    Values d_logits(kRows, vocabulary);
+    for (std::size_t at = 0; at < ps.data.size(); ++at) {
+      const std::size_t row = at / vocabulary;
+      d_logits.data[at] =
+          d_y.data[row] * ps.data[at] * (std::log(ps.data[at] / qs.data[at]) - expected.data[row]);
+    }
+    for (const DType type : device().activation_types()) {
+      const KlBackward back{op, device().table(DType::kF32, d_y),
+                            device().activation(type, kRows, vocabulary)};
+      device().run(back);
+      expect_close("d_logits", device().read(back.d_p_logits), d_logits,
+                   {.relative = stored_as(type).relative + 1e-5, .absolute = 1e-5});
+    }
   }
 }
 

@@ -181,4 +181,27 @@ void run(Workers& workers, const KlDivergence& op) {
   });
 }
 
+void run(Workers& workers, const KlBackward& op) {
+  const KlDivergence& kl = op.kl;
+  const Index count = kl.p_logits.cols;
+  workers.for_ranges(kl.y.rows, 2 * count, [&](Index first, Index end, Scratch& scratch) {
+    float* p = take_row(scratch, count);
+    float* q = take_row(scratch, count);
+    for (Index row = first; row < end; ++row) {
+      read_row(kl.p_logits, row, p);
+      read_row(kl.q_logits, row, q);
+      const HeadResult of_p = kl.p_results[row];
+      const HeadResult of_q = kl.q_results[row];
+      const float mean = *kl.y.row<float>(row);
+      const float slope = *op.d_y.row<float>(row);
+      for (Index i = 0; i < count; i += kLanes) {
+        const Floats log_p = (load(p + i) - of_p.peak) - of_p.log_total;
+        const Floats log_q = (load(q + i) - of_q.peak) - of_q.log_total;
+        store(p + i, exp(log_p) * ((log_p - log_q) - mean) * slope);
+      }
+      write_row(op.d_p_logits, row, p);
+    }
+  });
+}
+
 }  // namespace halfbyte::cpu::HB_FAMILY
