@@ -57,6 +57,9 @@ struct SamplingSettings {
   double top_p = 1.0;
   int top_k = 0;  ///< 0 for no limit.
   bool ignore_eos = false;
+  /// A turn ends with the token that completes one of these. Strings need the Python front's tokenizer.
+  std::vector<std::string> stop{};
+  std::vector<std::int32_t> stop_token_ids{};
 };
 
 enum class Toggle : std::uint8_t { kAuto, kOn, kOff };
@@ -107,6 +110,7 @@ struct Algorithm {
   bool refill = false;          ///< Replaces groups whose rewards are all equal.
   int max_refills = 20;         ///< In batches' worth of groups, for one step.
   double length_penalty = 0.0;  ///< The share of the length limit over which reward falls by 1.
+  bool mask_truncated = false;  ///< Leaves responses that the length limit cut out of the loss.
   int updates_per_batch = 1;
   bool replay_routes = false;  ///< Trains with the experts that the sampler chose.
 };

@@ -41,7 +41,8 @@ auto exchange(Worker& worker, const nb::bytes& body, const std::vector<Buffer>& 
 std::shared_ptr<SharedCluster> open_cluster(const std::filesystem::path& folder, const Settings& settings,
                                             int trainers, std::optional<std::int64_t> random_seed,
                                             int longest_prompt, int vocabulary, const Tokens& end_tokens,
-                                            const std::filesystem::path& rounding_folder) {
+                                            const std::filesystem::path& rounding_folder,
+                                            const TokenTexts& token_texts) {
   const ModelConfig config = read_model_config(folder);
   const WorkerSpec spec{.settings = settings.to_json(),
                         .config = config.source,
@@ -51,7 +52,8 @@ std::shared_ptr<SharedCluster> open_cluster(const std::filesystem::path& folder,
                         .longest_prompt = longest_prompt,
                         .vocabulary = vocabulary,
                         .end_tokens = end_tokens,
-                        .rounding_folder = std::filesystem::absolute(rounding_folder)};
+                        .rounding_folder = std::filesystem::absolute(rounding_folder),
+                        .token_texts = token_texts};
   return std::make_shared<SharedCluster>(spec, trainers);
 }
 
@@ -82,7 +84,7 @@ void bind_cluster(nb::module_& module) {
 
   bind_host<Cluster>(module, "Cluster")
       .def_static("open", &open_cluster, "folder"_a, "settings"_a, "trainers"_a, "random_seed"_a,
-                  "longest_prompt"_a, "vocabulary"_a, "end_tokens"_a, "rounding_folder"_a)
+                  "longest_prompt"_a, "vocabulary"_a, "end_tokens"_a, "rounding_folder"_a, "token_texts"_a)
       .def_prop_ro(
           "spec", [](SharedCluster& self) { return bytes_of(encode(self.use(std::mem_fn(&Cluster::spec)))); })
       .def("join_sampler", locked(&Cluster::join_sampler))

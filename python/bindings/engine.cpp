@@ -77,6 +77,15 @@ void set_vocabulary(Engine& engine, int size, const Tokens& ends) {
   engine.sampler().set_vocabulary(size, ends);
 }
 
+void set_token_texts(Engine& engine, TokenTexts texts) { engine.sampler().set_token_texts(std::move(texts)); }
+
+TokenTexts token_texts(const std::vector<nb::bytes>& bytes, Tokens special) {
+  TokenTexts texts{.special = std::move(special)};
+  for (const nb::bytes& text : bytes) texts.bytes.emplace_back(text.c_str(), text.size());
+  std::ranges::sort(texts.special);
+  return texts;
+}
+
 double supervise(Engine& engine, Batch prompts, Batch completions, double learning_rate) {
   return engine.supervise(prompts, completions, learning_rate);
 }
@@ -98,6 +107,8 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("routes", [](const Rollout& self) { return to_array(self.routes); })
       .def_prop_ro("truncated", [](const Rollout& self) { return self.finish == Finish::kLength; });
 
+  nb::class_<TokenTexts>(module, "TokenTexts").def(nb::new_(&token_texts), "texts"_a, "special"_a);
+
   bind_host<Engine>(module, "Engine")
       .def_static("open", &open_engine, "folder"_a, "settings"_a, "training"_a = false,
                   "random_seed"_a = nb::none(), "options"_a = BackendOptions{},
@@ -106,6 +117,7 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("device", locked([](Engine& engine) { return engine.backend().description(); }))
       .def_prop_ro("state_bytes", locked(&state_bytes))
       .def("set_vocabulary", locked(&set_vocabulary), "size"_a, "end_tokens"_a)
+      .def("set_token_texts", locked(&set_token_texts))
       .def("generate", &generate, "prompts"_a, "sampling"_a, "seed"_a = 0)
       .def("score", &score, "prompts"_a, "completions"_a, "temperature"_a = 1.0)
       .def("supervise", locked(&supervise), "prompts"_a, "completions"_a, "learning_rate"_a)

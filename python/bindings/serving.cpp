@@ -42,11 +42,17 @@ std::map<std::string, Index> status(const SharedService& self) {
 }  // namespace
 
 void bind_serving(nb::module_& module) {
+  nb::class_<PromptScore>(module, "PromptScore")
+      .def_ro("log_prob", &PromptScore::log_prob)
+      .def_ro("rank", &PromptScore::rank)
+      .def_ro("alternatives", &PromptScore::alternatives);
+
   nb::class_<Piece>(module, "Piece")
       .def_ro("tokens", &Piece::tokens)
       .def_ro("log_probs", &Piece::log_probs)
       .def_ro("versions", &Piece::versions)
       .def_ro("alternatives", &Piece::alternatives)
+      .def_ro("prompt_scores", &Piece::prompt_scores)
       .def_ro("error", &Piece::error)
       .def_prop_ro("finish", &finish_reason);
 
@@ -60,10 +66,12 @@ void bind_serving(nb::module_& module) {
       .def(
           "submit",
           [](SharedService& self, std::vector<Tokens> prompts, const SamplingSettings& sampling,
-             std::int64_t seed, int alternatives, bool incremental) {
-            return self.service->submit({std::move(prompts), sampling, seed, alternatives, incremental});
+             std::int64_t seed, int alternatives, bool incremental, std::optional<int> prompt_alternatives) {
+            return self.service->submit(
+                {std::move(prompts), sampling, seed, alternatives, incremental, prompt_alternatives});
           },
-          "prompts"_a, "sampling"_a, "seed"_a, "alternatives"_a, "incremental"_a)
+          "prompts"_a, "sampling"_a, "seed"_a, "alternatives"_a, "incremental"_a,
+          "prompt_alternatives"_a = nb::none())
       .def("cancel", [](SharedService& self, StreamId id) { self.service->cancel(id); })
       .def("load_weights", [](SharedService& self, const std::filesystem::path& folder,
                               Version version) { self.service->load_weights(folder, version); })

@@ -54,6 +54,7 @@ class ModelFiles:
         if self.precision is None:
             config, files = self.calibrated(config)
         seed = config.native["rl"]["seed"] if config.model.random_weights else None
+        texts = self.token_texts(config.native["sampling"]["stop"])
         engine = _core.Engine.open(
             self.folder,
             config.settings,
@@ -64,9 +65,19 @@ class ModelFiles:
         )
         if self.tokenizer:
             engine.set_vocabulary(self.tokenizer.size, self.tokenizer.eos_token_ids)
+        engine.set_token_texts(texts)
         for warning in engine.warnings:
             _log.warning(warning)
         return engine
+
+    def token_texts(self, stops: Sequence[str]) -> _core.TokenTexts:
+        """What the sampler finds stop strings by. It takes a second to make, so without stops it is empty."""
+        if not stops:
+            return _core.TokenTexts([], [])
+        if self.tokenizer is None:
+            raise InputError(f"{self.folder} has no tokenizer.json; use stop_token_ids in place of stop")
+        texts = [self.tokenizer.token_bytes(token) for token in range(self.tokenizer.size)]
+        return _core.TokenTexts(texts, list(self.tokenizer.special_tokens))
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Without a tokenizer there is no text."""

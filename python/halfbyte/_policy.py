@@ -27,7 +27,7 @@ class Completion:
     """Without special tokens. Empty if the model has no tokenizer."""
 
     truncated: bool
-    """Whether it ended at the length limit rather than with an end token."""
+    """Whether it ended at the length limit rather than with an end token or a stop."""
 
 
 class Policy:
@@ -37,6 +37,7 @@ class Policy:
         self._config = config
         self._files = ModelFiles.find(config)
         self._engine = self._files.open_engine(config, training=False)
+        self._has_token_texts = bool(config.native["sampling"]["stop"])
 
     @classmethod
     def load(
@@ -70,13 +71,21 @@ class Policy:
         *,
         top_p: float = 1.0,
         top_k: int = 0,
+        stop: str | Sequence[str] | None = None,
+        stop_token_ids: Sequence[int] | None = None,
     ) -> list[Completion]:
         """One completion of each prompt: text, a chat, or token ids. Repeat a prompt for several samples.
 
         Text becomes one user turn when the model has a chat template. A completion depends on the seed, its
         prompt and how often that prompt came earlier in the list, and on no other prompt.
+
+        A completion ends with the token that completes a string in `stop`, or with one in `stop_token_ids`.
+        By default they are the settings `sampling.stop` and `sampling.stop_token_ids`.
         """
+        given = self._config.native["sampling"]
         sampling = {
+            "stop": given["stop"] if stop is None else stop,
+            "stop_token_ids": given["stop_token_ids"] if stop_token_ids is None else stop_token_ids,
             "max_tokens": max_tokens,
             "temperature": temperature,
             "top_p": top_p,
@@ -84,6 +93,9 @@ class Policy:
             "ignore_eos": ignore_eos,
         }
         settings = native_settings({"sampling": sampling, "rl": {"seed": seed}})
+        if stop and not self._has_token_texts:
+            self._engine.set_token_texts(self._files.token_texts(stop))
+            self._has_token_texts = True
         return [
             Completion(
                 rollout.response, rollout.log_probs, self._files.decode(rollout.response), rollout.truncated

@@ -18,6 +18,12 @@ inline auto fields(TrainTask& self) {
   return std::tie(self.learning_rate, self.updates, self.probe, self.syncs_weights, self.version,
                   self.reports_norms);
 }
+inline auto fields(SamplingSettings& self) {
+  auto& [max_tokens, temperature, top_p, top_k, ignore_eos, stop, stop_token_ids] =
+      self;  // None is forgotten.
+  return std::tie(max_tokens, temperature, top_p, top_k, ignore_eos, stop, stop_token_ids);
+}
+inline auto fields(TokenTexts& self) { return std::tie(self.bytes, self.special); }
 inline auto fields(Request& self) {
   return std::tie(self.prompt, self.keys, self.sampling, self.limits, self.urgent);
 }
@@ -40,7 +46,8 @@ struct WorkerSpec {
   int vocabulary = 0;  ///< The tokenizer's, with its end tokens; 0 without one.
   Tokens end_tokens{};
   std::string
-      rounding_folder{};  ///< Where a calibrated model's rounding is. Rollout workers need not see it.
+      rounding_folder{};     ///< Where a calibrated model's rounding is. Rollout workers need not see it.
+  TokenTexts token_texts{};  ///< Empty unless there are stop strings.
 
   ModelConfig model_config() const {
     ModelConfig model = ModelConfig::parse(config, "config.json");
@@ -51,7 +58,8 @@ struct WorkerSpec {
 
   friend auto fields(WorkerSpec& self) {
     return std::tie(self.settings, self.config, self.generation_config, self.folder, self.seed,
-                    self.longest_prompt, self.vocabulary, self.end_tokens, self.rounding_folder);
+                    self.longest_prompt, self.vocabulary, self.end_tokens, self.rounding_folder,
+                    self.token_texts);
   }
 };
 

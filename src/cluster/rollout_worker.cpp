@@ -25,6 +25,7 @@ RolloutWorker::RolloutWorker(const WorkerSpec& spec)
       receiver_(*backend_, model_, weights_),
       sampler_(*backend_, model_, weights_, plan_.engine, plan_.kv_room) {
   if (spec.vocabulary > 0) sampler_.set_vocabulary(spec.vocabulary, spec.end_tokens);
+  sampler_.set_token_texts(spec.token_texts);
   if (settings_.algorithm.replay_routes) sampler_.record_routes();
 }
 

@@ -6,6 +6,7 @@
 #include "checkpoint/run_state.h"
 #include "core/check.h"
 #include "rl/advantages.h"
+#include "sampler/stops.h"
 
 namespace halfbyte {
 namespace {
@@ -38,6 +39,7 @@ RlLoop::RlLoop(std::unique_ptr<Workers> owned, Workers* borrowed, const Curricul
       order_(curriculum.prompts, settings_.rl.seed, settings_.rl.shuffle),
       coordinator_(rules_of(settings_.rl), {}),
       episodes_(source_, workers_.model().config, settings_.sampling, settings_.rl.group) {
+  check_stops(workers_.model().config, settings_.sampling);
   const RlSettings& rl = settings_.rl;
   source_.reserve(Index{rl.prompts} * rl.group * (rl.max_staleness + 1),
                   longest_rollout(settings_, workers_.model().config, curriculum.longest_prompt));

@@ -17,7 +17,9 @@ Responses responses_of(std::span<Group> groups, const Settings& settings) {
     const std::vector<double> values = advantages(group, settings.algorithm, limit);
     for (std::size_t index = 0; index < values.size(); ++index) {
       Episode& episode = group.episodes[index];
-      if (!episode.counts()) continue;
+      // A truncated response still counts in its group's advantages, as in TRL.
+      const bool is_masked = settings.algorithm.mask_truncated && episode.rollout.finish == Finish::kLength;
+      if (!episode.counts() || is_masked) continue;
       lengths.push_back(
           static_cast<int>(std::ranges::count(episode.rollout.records, true, &TokenRecord::in_loss)));
       responses.push_back({std::move(episode.rollout), values[index]});

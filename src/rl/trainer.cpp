@@ -4,6 +4,7 @@
 #include <array>
 
 #include "checkpoint/run_state.h"
+#include "settings/checks.h"
 
 namespace halfbyte {
 
@@ -99,15 +100,16 @@ void Trainer::restore(const std::filesystem::path& folder, Version version, Inde
 /// Takes the log-probs that must be known before the weights move. The first update needs no pass of its own,
 /// unless its loss depends on whole responses' importance weights.
 void Trainer::score_ahead(Items& items, bool is_first) const {
-  const auto fill = [&](Scorer& scorer, std::vector<float> Item::*field) {
+  const auto fill = [&](Scorer& scorer, std::vector<float> Item::* field) {
     std::vector<Scores> scores = scorer.score(Item::rollouts_of(items), temperature_);
     for (std::size_t index = 0; index < items.size(); ++index) {
       items[index].*field = std::move(scores[index].log_probs);
     }
   };
+  const Settings& settings = engine_.settings();
+  const bool may_differ_from_sampler = settings.rl.max_staleness > 0 || !matches_sampler(settings.recipe);
   const bool weighs_responses = algorithm_.surrogate == Surrogate::kSequenceClip &&
-                                algorithm_.importance != Importance::kNone &&
-                                engine_.settings().rl.max_staleness > 0;
+                                algorithm_.importance != Importance::kNone && may_differ_from_sampler;
   if (!is_first || weighs_responses) fill(engine_.scorer(), &Item::old);
   if (reference_) fill(reference_->scorer, &Item::reference);
 }

@@ -93,6 +93,9 @@ void Sampler::check_prompt(const Tokens& prompt, const std::string& name) const 
 
 SampleId Sampler::submit(const Request& request) {
   check_prompt(request.prompt, "the prompt");
+  check_stops(model_.config, request.sampling);
+  require(request.sampling.stop.empty() || !token_texts_.bytes.empty(),
+          "sampling.stop needs the model's tokenizer; without one, use sampling.stop_token_ids");
   reserve(1, std::ssize(request.prompt) + request.sampling.max_tokens);
   const SampleId first_id = next_id_;
   const auto make = [&](std::size_t sample) {
@@ -217,7 +220,9 @@ void Sampler::append(Sequence& sequence, const HeadResult& result) {
   rollout.tokens.push_back(result.token);
   rollout.records.push_back(
       {result.log_prob, weights_.version(), sequence.is_rerouted ? kUncheckable : sequence.context_version});
-  const bool has_ended = !sequence.sampling.ignore_eos && std::ranges::count(end_tokens_, result.token) > 0;
+  const bool has_ended =
+      (!sequence.sampling.ignore_eos && std::ranges::count(end_tokens_, result.token) > 0) ||
+      reaches_stop(sequence.sampling, token_texts_, rollout.response());
   const bool has_room = std::ssize(rollout.records) < sequence.sampling.max_tokens &&
                         sequence.length() < model_.config.max_positions;
   if (!has_ended && has_room) return;

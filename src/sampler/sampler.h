@@ -7,6 +7,7 @@
 #include "model/transformer.h"
 #include "sampler/scheduler.h"
 #include "sampler/source.h"
+#include "sampler/stops.h"
 
 namespace halfbyte {
 
@@ -29,6 +30,8 @@ class Sampler final : public RolloutSource {
 
   /// Tokens from `size` on are padding, and are never drawn; `end_tokens` join the model's own.
   void set_vocabulary(int size, const Tokens& end_tokens);
+  /// Needed for stop strings.
+  void set_token_texts(TokenTexts texts) { token_texts_ = std::move(texts); }
   /// Fills `Rollout::routes` from now on.
   void record_routes();
 
@@ -73,6 +76,7 @@ class Sampler final : public RolloutSource {
   Index most_pages_;
   Index drawable_;
   Tokens end_tokens_;
+  TokenTexts token_texts_;
 
   Scheduler scheduler_;
   Arena arena_;

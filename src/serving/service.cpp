@@ -56,6 +56,8 @@ void Service::stop() {
 
 std::optional<StreamId> Service::submit(Order order) {
   check(order.sampling);
+  check_stops(engine_.model().config, order.sampling);
+  ensure(order.sampling.stop.empty(), "stop strings are the front end's, which also cuts the text");
   for (const Tokens& prompt : order.prompts) {
     engine_.sampler().check_prompt(prompt, "the prompt");  // It reads only the config.
     require(std::ssize(prompt) + order.sampling.max_tokens <= context_, "a prompt of ", prompt.size(),

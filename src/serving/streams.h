@@ -19,10 +19,19 @@ struct Order {
   std::int64_t seed = 0;
   int alternatives = 0;         ///< How many of the likeliest tokens to report at each position.
   bool is_incremental = false;  ///< Reports tokens as they come, rather than all at the end.
+  std::optional<int>
+      prompt_alternatives{};  ///< Set to score the prompts too, with this many of the likeliest tokens.
 };
 
 /// Tokens with their log-probs, the likeliest first.
 using Alternatives = std::vector<std::pair<Token, float>>;
+
+/// How likely a prompt's token was, after those before it.
+struct PromptScore {
+  float log_prob = 0;
+  Index rank = 0;  ///< 1 for the likeliest.
+  Alternatives alternatives{};
+};
 
 /// A run of one sample's tokens.
 struct Piece {
@@ -32,7 +41,9 @@ struct Piece {
   std::vector<float> log_probs;
   std::vector<Version> versions;
   std::vector<Alternatives> alternatives;  ///< Empty unless they were asked for.
-  std::optional<Finish> finish;            ///< Set on a stream's last piece, unless it failed.
+  /// If asked for: for each of a prompt's tokens but the first, in the first piece of its first sample.
+  std::vector<PromptScore> prompt_scores;
+  std::optional<Finish> finish;  ///< Set on a stream's last piece, unless it failed.
   std::string error;
 };
 
@@ -51,7 +62,7 @@ class Streams {
   /// error.
   Pieces step();
 
-  bool is_idle() const { return streams_.empty(); }
+  bool is_idle() const { return streams_.empty() && refused_.empty(); }
   Index closed() const { return closed_; }
   Index drawn_tokens() const { return drawn_tokens_; }
 
@@ -64,13 +75,16 @@ class Streams {
     Piece held{};
   };
 
-  Alternatives likeliest(const Stream& stream, Index row, const HeadResult& result);
+  std::vector<PromptScore> score_prompt(const Tokens& prompt, float temperature, int alternatives);
+  /// Leaves the row's logits in `logits_`.
+  Alternatives likeliest(const Tensor& row, const HeadResult& result, float temperature, int count);
   Pieces fail_all(const std::string& error);
 
   Engine& engine_;
   std::map<SampleId, Stream> streams_;
   std::map<StreamId, SampleId> samples_;
   std::vector<float> logits_;
+  Pieces refused_;
   Index closed_ = 0;
   Index drawn_tokens_ = 0;
 };

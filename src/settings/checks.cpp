@@ -1,5 +1,6 @@
 #include "settings/checks.h"
 
+#include <algorithm>
 #include <iomanip>
 
 #include "core/check.h"
@@ -32,6 +33,8 @@ void check(const FourOverSix& options) {
 
 void check(const SamplingSettings& sampling) {
   for_each_sampling_field(sampling, RangeCheck{});
+  require(std::ranges::none_of(sampling.stop, [](const std::string& stop) { return stop.empty(); }),
+          "sampling.stop holds an empty string; remove it");
   require(sampling.top_p > 0, "sampling.top_p is 0, which leaves no token; use 1 for no limit");
   require(sampling.temperature == 0 || sampling.temperature >= kLeastTemperature, "sampling.temperature is ",
           sampling.temperature, "; use 0 for greedy sampling, or at least ", kLeastTemperature);
@@ -70,6 +73,12 @@ Recipe trainer_recipe(Recipe recipe) {
   if (recipe.trainer_format != TrainerFormat::kSame)
     recipe.format = choose<Format>("recipe", name_of(recipe.trainer_format));
   return recipe;
+}
+
+bool matches_sampler(const Recipe& recipe) {
+  const bool depends_on_batch =
+      recipe.format == Format::kNvfp4 && recipe.activation_scope == ActivationScope::kTensor;
+  return trainer_recipe(recipe).format == recipe.format && !depends_on_batch;
 }
 
 std::vector<std::string> training_warnings(const Settings& settings) {

@@ -14,6 +14,9 @@ void check(const SamplingSettings& sampling);
 /// The recipe with `trainer_format` in the place of `format`.
 Recipe trainer_recipe(Recipe recipe);
 
+/// Whether the trainer computes the sampler's own log-probs, given the same weights.
+bool matches_sampler(const Recipe& recipe);
+
 /// What a user who trains with these settings should know.
 std::vector<std::string> training_warnings(const Settings& settings);
 

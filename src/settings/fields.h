@@ -81,6 +81,8 @@ void for_each_sampling_field(auto& sampling, auto&& field) {
   field("sampling.top_p", sampling.top_p, kShare);
   field("sampling.top_k", sampling.top_k, kCount);
   field("sampling.ignore_eos", sampling.ignore_eos);
+  field("sampling.stop", sampling.stop);
+  field("sampling.stop_token_ids", sampling.stop_token_ids);
 }
 
 void for_each_optimizer_field(auto& optimizer, auto&& field) {
@@ -117,6 +119,7 @@ void for_each_algorithm_field(auto& algorithm, auto&& field) {
   field("algorithm.refill", algorithm.refill);
   field("algorithm.max_refills", algorithm.max_refills, Range{1, 1e4});
   field("algorithm.length_penalty", algorithm.length_penalty, kShare);
+  field("algorithm.mask_truncated", algorithm.mask_truncated);
   field("algorithm.updates_per_batch", algorithm.updates_per_batch, kPositiveCount);
   field("algorithm.replay_routes", algorithm.replay_routes);
 }

@@ -48,6 +48,12 @@ void read(std::string_view key, const Json& json, Number& value, Range range) {
   value = json.get<Number>();
 }
 
+void read(std::string_view key, const Json& json, std::vector<std::int32_t>& values) {
+  expect(json.is_array() || json.is_number(), key, json, "a list of whole numbers");
+  values.clear();
+  for (const Json& item : json) read(key, item, values.emplace_back(), kCount);
+}
+
 /// {"section": {"key": value}} as {"section.key": value}.
 Json flatten(const Json& sections) {
   Json flat = Json::object();

@@ -92,8 +92,8 @@ std::size_t Scorer::first_batch(Rollouts rollouts) const {
   return rollouts.size();
 }
 
-std::vector<Scores> Scorer::score(Rollouts rollouts, double temperature) {
-  return run(rollouts, temperature, nullptr);
+std::vector<Scores> Scorer::score(Rollouts rollouts, double temperature, const LogitsObserver& observe) {
+  return run(rollouts, temperature, nullptr, observe);
 }
 
 std::vector<Scores> Scorer::accumulate(Rollouts rollouts, double temperature, const TokenGradient& gradient) {
@@ -101,7 +101,8 @@ std::vector<Scores> Scorer::accumulate(Rollouts rollouts, double temperature, co
   return run(rollouts, temperature, &gradient);
 }
 
-std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const TokenGradient* gradient) {
+std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const TokenGradient* gradient,
+                                const LogitsObserver& observe) {
   std::vector<Scores> scores;
   for (const Rollout* rollout : rollouts) {
     scores.push_back(
@@ -129,7 +130,7 @@ std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const Tok
     latest_rows_ = rows;
     forward(pass);
     if (gradient != nullptr) backend_.zero(pass.d_normed.data, pass.d_normed.bytes());
-    run_head(pass, micro, rollouts, static_cast<float>(temperature), gradient, scores);
+    run_head(pass, micro, rollouts, static_cast<float>(temperature), gradient, observe, scores);
     if (gradient != nullptr) run_backward(pass, micro.batch);
   }
   return scores;
@@ -137,7 +138,8 @@ std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const Tok
 
 /// Each chunk goes forward, through the loss and back at once, so no logit is kept or computed twice.
 void Scorer::run_head(const BackwardPass& pass, const MicroBatch& micro, Rollouts rollouts, float temperature,
-                      const TokenGradient* gradient, std::vector<Scores>& scores) {
+                      const TokenGradient* gradient, const LogitsObserver& observe,
+                      std::vector<Scores>& scores) {
   const HeadBuffers& head = buffers_.head;
   std::vector<HeadQuery> queries;
   std::vector<HeadResult> results;
@@ -160,6 +162,7 @@ void Scorer::run_head(const BackwardPass& pass, const MicroBatch& micro, Rollout
       const Target& target = targets[row];
       scores[target.rollout].log_probs[target.index] = results[row].log_prob;
       scores[target.rollout].entropies[target.index] = results[row].entropy;
+      if (observe) observe(target, results[row], head.logits.slice(row, 1));
       if (gradient != nullptr) d_log_probs.push_back((*gradient)(target, results[row].log_prob));
     }
     if (gradient == nullptr) continue;

@@ -18,6 +18,10 @@ struct Scores {
 /// The loss's derivative with respect to one token's log-prob, given that log-prob.
 using TokenGradient = std::function<float(const Target& target, float log_prob)>;
 
+/// Sees a token's result, and its row of logits in the back end's memory.
+using LogitsObserver =
+    std::function<void(const Target& target, const HeadResult& result, const Tensor& logits)>;
+
 /// The trainer's passes over whole rollouts: packed forward, a chunked head and, on request, backward.
 class Scorer {
  public:
@@ -43,7 +47,7 @@ class Scorer {
   /// How many of the leading rollouts are about one micro-batch's work: at least one, if there is any.
   std::size_t first_batch(Rollouts rollouts) const;
 
-  std::vector<Scores> score(Rollouts rollouts, double temperature);
+  std::vector<Scores> score(Rollouts rollouts, double temperature, const LogitsObserver& observe = {});
   /// As `score`, and adds the loss's gradient to the parameters'.
   std::vector<Scores> accumulate(Rollouts rollouts, double temperature, const TokenGradient& gradient);
 
@@ -67,9 +71,10 @@ class Scorer {
     Tensor sorted_tokens;
   };
 
-  std::vector<Scores> run(Rollouts rollouts, double temperature, const TokenGradient* gradient);
+  std::vector<Scores> run(Rollouts rollouts, double temperature, const TokenGradient* gradient,
+                          const LogitsObserver& observe = {});
   void run_head(const BackwardPass& pass, const MicroBatch& micro, Rollouts rollouts, float temperature,
-                const TokenGradient* gradient, std::vector<Scores>& scores);
+                const TokenGradient* gradient, const LogitsObserver& observe, std::vector<Scores>& scores);
   void run_backward(const BackwardPass& pass, const Batch& batch);
   void upload_routes(const MicroBatch& micro);
 

@@ -25,6 +25,7 @@ SCRIPT = {
     "M": ['<tool_call>{"name": }</tool_call>'],
     "S": ["one ", "two EN", "D three", " four"],
     "=": ["3"],
+    ".": ["Y"],
 }
 
 

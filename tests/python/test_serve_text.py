@@ -24,7 +24,7 @@ def deltas(text, stops, size, before=b"", decode=decode):
         part = tokens[first : first + size]
         finish = "length" if first + size >= len(tokens) else ""
         columns = {"tokens": part, "log_probs": part, "versions": part, "alternatives": []}
-        taken.append(choice.take(SimpleNamespace(**columns, finish=finish)))
+        taken.append(choice.take(SimpleNamespace(**columns, finish=finish, prompt_scores=[])))
         if taken[-1].finish:
             break
     return taken

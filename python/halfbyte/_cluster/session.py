@@ -36,6 +36,7 @@ def open_cluster(
         tokenizer.size if tokenizer else 0,
         tokenizer.eos_token_ids if tokenizer else [],
         rounding_folder or files.folder,
+        files.token_texts(config.native["sampling"]["stop"]),
     )
 
 

@@ -5,6 +5,7 @@ _THEIR_NAMES = {
     "algorithm.clip_high": "clip_ratio_high eps_clip_high epsilon_high",
     "algorithm.clip_low": "clip_ratio clip_ratio_low eps_clip",
     "algorithm.kl_beta": "beta kl_coef kl_loss_coef",
+    "algorithm.mask_truncated": "mask_truncated_completions",
     "data.label_column": "label_key",
     "data.max_prompt_tokens": "max_prompt_length",
     "data.prompt_column": "input_key prompt_key",
@@ -21,6 +22,8 @@ _THEIR_NAMES = {
     "run.out": "output_dir",
     "run.save_every": "save_freq save_interval save_steps",
     "sampling.max_tokens": "max_completion_length max_response_length rollout_max_response_len",
+    "sampling.stop": "rollout_stop stop_strings",
+    "tools.max_turns": "max_assistant_turns max_tool_calling_iterations",
 }
 
 SYNONYMS = {name: key for key, names in _THEIR_NAMES.items() for name in names.split()}

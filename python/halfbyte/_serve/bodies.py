@@ -1,10 +1,10 @@
 """What a request may hold. A field that would change the answer and is not supported is refused by name."""
 
 import json
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 
 from halfbyte._serve.errors import ApiError
 
@@ -24,7 +24,12 @@ _NEUTRAL = {
     "echo": False,
     "suffix": "",
     "tools": [],
-    "tool_choice": "none",
+    "min_tokens": 0,
+    "length_penalty": 1,
+    "use_beam_search": False,
+    "bad_words": [],
+    "skip_special_tokens": True,
+    "include_stop_str_in_output": False,
     "response_format": {"type": "text"},
 }
 
@@ -46,10 +51,14 @@ class SamplingBody(_Strict):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1, le=2**30)] = 0
     stop: Annotated[list[_Stop], Field(max_length=16)] = []
+    stop_token_ids: Annotated[list[Annotated[int, Field(ge=0, le=2**30)]], Field(max_length=256)] = []
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    prompt_logprobs: Annotated[int, Field(ge=0, le=128)] | None = None
+    tool_choice: Literal["auto", "none"] = "auto"
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -59,8 +68,22 @@ class SamplingBody(_Strict):
 
 class CompletionBody(SamplingBody):
     prompt: Any
-    max_tokens: _Length | None = 16
+    max_tokens: Annotated[int, Field(ge=0, le=2**30)] | None = 16
     logprobs: _Top | None = None
+    echo: bool = False
+
+
+class _Function(BaseModel):
+    name: Annotated[str, Field(min_length=1)]
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(BaseModel):
+    type: Literal["function"]
+    function: _Function
+
+
+_TOOLS = TypeAdapter(list[_Tool])
 
 
 class ChatBody(SamplingBody):
@@ -69,6 +92,15 @@ class ChatBody(SamplingBody):
     logprobs: bool = False
     top_logprobs: _Top = 0
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] = []
+    parallel_tool_calls: bool = True
+
+    @field_validator("tools")
+    @classmethod
+    def _checked(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """They stay as they were sent, since the template shows their keys in order."""
+        _TOOLS.validate_python(tools)
+        return tools
 
 
 class WeightsBody(_Strict):
@@ -105,4 +137,6 @@ def parse(data: bytearray, kind: type[Body]) -> Body:
         first = error.errors(include_input=False)[0]
         name = ".".join(map(str, first["loc"]))[:80]
         fault = "this is not supported; leave it out" if first["type"] == "extra_forbidden" else first["msg"]
+        if name == "tool_choice":
+            fault = 'a call cannot be forced; use "auto" or "none"'
         raise ApiError(400, f"{name}: {fault}", param=name) from None

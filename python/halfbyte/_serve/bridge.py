@@ -18,9 +18,15 @@ class Bridge:
         asyncio.get_running_loop().add_reader(self.service.doorbell, self._deliver)
 
     def submit(
-        self, prompts: Sequence[list[int]], sampling: _core.Sampling, seed: int, top: int, incremental: bool
+        self,
+        prompts: Sequence[list[int]],
+        sampling: _core.Sampling,
+        seed: int,
+        top: int,
+        incremental: bool,
+        prompt_top: int | None,
     ) -> "Generation":
-        first = self.service.submit(prompts, sampling, seed, top, incremental)
+        first = self.service.submit(prompts, sampling, seed, top, incremental, prompt_top)
         if first is None:
             raise ApiError(429, "the queue is full; try again, or raise --max-queue", "queue_full")
         return Generation(self, range(first, first + len(prompts)))

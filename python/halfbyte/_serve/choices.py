@@ -21,6 +21,7 @@ class Delta:
     versions: list[int] = field(default_factory=list)
     alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
     finish: str = ""
+    prompt_scores: list[_core.PromptScore] = field(default_factory=list)
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -29,13 +30,16 @@ class Delta:
         self.versions += later.versions
         self.alternatives += later.alternatives
         self.finish = later.finish
+        self.prompt_scores += later.prompt_scores
 
 
 class Choice:
     """`before` are the tokens that the text continues, which can decide whether it starts with a space."""
 
-    def __init__(self, decode: Decode, stops: Sequence[str], before: list[int]) -> None:
-        self._decode, self._stops = decode, stops
+    def __init__(
+        self, decode: Decode, stops: Sequence[str], before: list[int], stop_tokens: Sequence[int] = ()
+    ) -> None:
+        self._decode, self._stops, self._stop_tokens = decode, stops, stop_tokens
         self._set_context(before[-_CONTEXT_TOKENS:])
         if self._context_text.endswith(_BROKEN):
             self._set_context([])
@@ -56,11 +60,11 @@ class Choice:
         certain = len(self._held) - (0 if finish else self._start_of_stop())
         text, self._held = self._held[:certain], self._held[certain:]
         columns = piece.log_probs[:count], piece.versions[:count], piece.alternatives[:count]
-        return Delta(text, tokens[:count], *columns, finish)
+        return Delta(text, tokens[:count], *columns, finish, piece.prompt_scores)
 
     def _text_of(self, tokens: list[int], is_last: bool) -> str:
         """Waits for the rest of a character that spans several tokens."""
-        self._undecoded += tokens
+        self._undecoded += [token for token in tokens if token not in self._stop_tokens]
         text = self._decode(self._context + self._undecoded)[len(self._context_text) :]
         if is_last:
             return text

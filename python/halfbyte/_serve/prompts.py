@@ -30,4 +30,6 @@ def encode_chat(body: ChatBody, files: ModelFiles, settings: DataSettings) -> li
     if not settings.use_chat_template:
         tokenizer = tokenizer.without_chat_template()
     arguments = {**settings.template_args, **body.chat_template_kwargs}
+    if body.tools:
+        arguments["tools"] = body.tools
     return tokenizer.encode_prompt(body.messages, system=settings.system_prompt, template_args=arguments)

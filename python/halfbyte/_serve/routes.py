@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -18,7 +18,8 @@ from halfbyte._model import ModelFiles
 from halfbyte._serve import metrics
 from halfbyte._serve.bodies import ChatBody, CompletionBody, WeightsBody, parse, read_bytes
 from halfbyte._serve.bridge import Bridge
-from halfbyte._serve.choices import Choice
+from halfbyte._serve.calls import CallFinder
+from halfbyte._serve.choices import Choice, Decode
 from halfbyte._serve.errors import ApiError, json_response
 from halfbyte._serve.gate import Gate
 from halfbyte._serve.options import ServeOptions
@@ -27,6 +28,7 @@ from halfbyte._serve.reply import Reply
 from halfbyte._serve.shapes import ChatShape, CompletionShape, Shape
 from halfbyte._serve.weights import folder_within
 from halfbyte._text import PromptTooLong
+from halfbyte._text.replies import ReplyReader
 
 # A larger body is read and tokenized on another thread, so that it holds up no one else.
 _LARGEST_INLINE_BODY = 8192
@@ -36,6 +38,7 @@ class Routes:
     def __init__(self, config: Config, files: ModelFiles, bridge: Bridge, options: ServeOptions) -> None:
         self._config, self._files, self._bridge, self._options = config, files, bridge, options
         self._metrics = metrics.Metrics()
+        self._reader = ReplyReader(files.tokenizer)
         self._started = int(time.time())
         self._spell = lru_cache(maxsize=2**16)(self._spell_token)
 
@@ -92,7 +95,20 @@ class Routes:
         prompts = listed_prompts(body.prompt)
         self._check_samples(len(prompts) * body.n)
         encoded = [encode_prompt(prompt, self._files) for prompt in prompts]
-        return CompletionShape(body, self._options.name, encoded, body.logprobs, self._spell)
+        tops = [
+            top for top in (body.prompt_logprobs, body.logprobs if body.echo else None) if top is not None
+        ]
+        if body.max_tokens == 0 and not body.echo and not tops:
+            raise ApiError(400, "max_tokens: 0 needs echo or prompt_logprobs", param="max_tokens")
+        echoes = [
+            prompt if isinstance(prompt, str) else self._files.decode(tokens)
+            for prompt, tokens in zip(prompts, encoded, strict=True)
+            if body.echo
+        ]
+        name = self._options.name
+        return CompletionShape(
+            body, name, encoded, body.logprobs, self._spell, max(tops, default=None), echoes=echoes
+        )
 
     def _chat_shape(self, data: bytearray) -> Shape:
         body = parse(data, ChatBody)
@@ -103,28 +119,53 @@ class Routes:
         body.max_tokens = body.max_completion_tokens or body.max_tokens
         prompt = encode_chat(body, self._files, self._config.data)
         top = body.top_logprobs if body.logprobs else None
-        return ChatShape(body, self._options.name, [prompt], top, self._spell)
+        finders = []
+        if body.tools and body.tool_choice == "auto":
+            opened, most = self._reader.open_reasoning(prompt), None if body.parallel_tool_calls else 1
+            finders = [CallFinder(self._reader.syntax, body.tools, opened, most) for _ in range(body.n)]
+        name = self._options.name
+        return ChatShape(body, name, [prompt], top, self._spell, body.prompt_logprobs, call_finders=finders)
 
     def _start(self, shape: Shape, continued: list[list[int]]) -> Reply:
         """`continued` has, for each prompt, the tokens whose text the answer carries on."""
         body = shape.body
+        if body.stream and shape.prompt_top is not None:
+            raise ApiError(400, "a prompt's log-probs cannot be streamed; leave out stream", param="stream")
         sampling = {
             "max_tokens": self._length_limit(max(map(len, shape.prompts)), body.max_tokens),
             "temperature": body.temperature,
             "top_p": body.top_p,
             "top_k": max(body.top_k, 0),
             "ignore_eos": body.ignore_eos,
+            "stop_token_ids": body.stop_token_ids,
         }
-        choices = [Choice(self._files.decode, body.stop, c) for c in continued for _ in range(body.n)]
+        decode = self._decoder(shape)
+        choices = [
+            Choice(decode, body.stop, c, body.stop_token_ids) for c in continued for _ in range(body.n)
+        ]
         generation = self._bridge.submit(
             [prompt for prompt in shape.prompts for _ in range(body.n)],
             native_settings({"sampling": sampling}).sampling,
             secrets.randbits(63) if body.seed is None else body.seed,
             shape.top or 0,
             incremental=body.stream or bool(body.stop),
+            prompt_top=shape.prompt_top,
         )
         self._metrics.prompt_tokens.inc(sum(map(len, shape.prompts)))
         return Reply(generation, choices, shape)
+
+    def _decoder(self, shape: Shape) -> Decode:
+        """Keeps the special tokens that stop strings and tool calls are found by."""
+        tokenizer, stops = self._files.tokenizer, shape.body.stop
+        finds_calls = isinstance(shape, ChatShape) and shape.call_finders
+        if tokenizer is None or not (stops or finds_calls):
+            return self._files.decode
+        kept = {
+            token for token, text in tokenizer.special_tokens.items() if any(text in stop for stop in stops)
+        }
+        return partial(
+            tokenizer.decode_keeping, kept=kept | (self._reader.special_marks if finds_calls else set())
+        )
 
     def _length_limit(self, prompt: int, wanted: int | None) -> int:
         context = self._bridge.service.context
@@ -134,7 +175,7 @@ class Routes:
                 f"{context:,}; shorten the prompt, or lower max_tokens"
             )
             raise ApiError(400, message, "context_length_exceeded")
-        return wanted or context - prompt
+        return context - prompt if wanted is None else max(wanted, 1)
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._options.name):

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from halfbyte._errors import InputError
@@ -45,22 +45,13 @@ class ReplyReader:
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self._special_marks: dict[int, str] = {}
-        self._is_special = cache(
-            lambda token: not self._plain([token, token])
-        )  # One space alone may be dropped.
-        for mark in (*itertools.chain(*REASONING_MARKS), *MARKERS) if tokenizer else ():
-            assert tokenizer
-            tokens = [token for token in tokenizer.encode(mark) if self._is_special(token)]
-            if tokens and tokenizer.decode(tokens[-1:], skip_special=False) == mark:
-                self._special_marks[tokens[-1]] = mark
+        self._special = tokenizer.special_tokens if tokenizer else {}
+        marks = {*itertools.chain(*REASONING_MARKS), *MARKERS}
+        self.special_marks = frozenset(token for token, text in self._special.items() if text in marks)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text with its marks, and without other special tokens."""
-        return "".join(
-            "".join(self._special_marks[token] for token in run) if is_mark else self._plain(run)
-            for is_mark, run in itertools.groupby(tokens, self._special_marks.__contains__)
-        )
+        return self._tokenizer.decode_keeping(tokens, self.special_marks) if self._tokenizer else ""
 
     def open_reasoning(self, context: Sequence[int]) -> str:
         """The mark with which the tokens before a reply have opened its reasoning, or ""."""
@@ -77,7 +68,7 @@ class ReplyReader:
     def response(self, tokens: Sequence[int], opened: str) -> str:
         """The text for a reward. `opened` is what `open_reasoning` gave."""
         text = self._plain(tokens)
-        if not opened and self._special_marks.keys().isdisjoint(tokens):
+        if not opened and self.special_marks.isdisjoint(tokens):
             return text
         return Response(text, opened + self.decode(tokens))
 
@@ -110,7 +101,7 @@ class ReplyReader:
         )
 
     def _has_text(self, token: int) -> bool:
-        return token in self._special_marks or not self._is_special(token)
+        return token in self.special_marks or token not in self._special
 
     def _plain(self, tokens: Iterable[int]) -> str:
         return self._tokenizer.decode(tokens) if self._tokenizer else ""

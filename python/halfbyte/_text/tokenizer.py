@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -47,6 +47,9 @@ class Tokenizer:
     eos_token_ids: tuple[int, ...]
     """The tokens that end a turn, by the tokenizer's config and the model's generation config."""
 
+    special_tokens: Mapping[int, str]
+    """Those that decoding drops."""
+
     max_prompt_tokens: int | None = None
     """A prompt far beyond this raises `PromptTooLong` untokenized. The exact check is the caller's."""
 
@@ -61,8 +64,8 @@ class Tokenizer:
         self._bos = self._backend.token_to_id(files.special_tokens.get("bos_token", ""))
         added = self._backend.get_added_tokens_decoder()
         self._added = added.keys()
-        self._special = {index: token.content for index, token in added.items() if token.special}
-        self._watch = PromptWatch(self._template, self._special.values())
+        self.special_tokens = {index: token.content for index, token in added.items() if token.special}
+        self._watch = PromptWatch(self._template, self.special_tokens.values())
         self.size = max(self._backend.get_vocab().values(), default=-1) + 1
 
         listed = optional_json_object(folder / "generation_config.json").get("eos_token_id")
@@ -106,10 +109,14 @@ class Tokenizer:
         text = str(self._backend.decode(known, skip_special_tokens=skip_special))
         if "\ufffd" not in text or not self._fallback_bytes:
             return text
-        shown = [token for token in known if not (skip_special and token in self._special)]
+        shown = [token for token in known if not (skip_special and token in self.special_tokens)]
         return str(
             self._backend.decode(list(self._whole_characters(shown)), skip_special_tokens=skip_special)
         )
+
+    def decode_keeping(self, ids: Iterable[int], kept: Container[int]) -> str:
+        """Drops the special tokens that are not among `kept`."""
+        return self.decode((t for t in ids if t in kept or t not in self.special_tokens), skip_special=False)
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be only part of a character."""

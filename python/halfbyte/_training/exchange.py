@@ -144,10 +144,18 @@ class Exchange:
         self._steps_taken = steps_taken
         self._discarded_rewards: list[float] = []
         self._steps_with_many_failures = 0
+        self._has_warned_of_masking = False
 
     def step(self) -> _core.Events:
         events = self._loop.step()
-        self._steps_taken += events.update is not None
+        if (update := events.update) is not None:
+            self._steps_taken += 1
+            if not update["tokens"] and not math.isnan(update["reward"]) and not self._has_warned_of_masking:
+                self._has_warned_of_masking = True
+                _log.warning(
+                    f"step {self._steps_taken}: all responses were truncated, so algorithm.mask_truncated "
+                    "left no token to learn from; raise --max-tokens"
+                )
         for ticket in events.discarded:
             group = self.groups.pop(ticket)
             self._discarded_rewards += [sample.reward for sample in group.samples if sample.grade]
