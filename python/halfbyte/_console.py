@@ -1,11 +1,14 @@
 """What the user sees while work goes on. All of it goes to standard error."""
 
+import errno
 import logging
+import os
+import re
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import TYPE_CHECKING, Any, Self, TextIO, cast
 
 if TYPE_CHECKING:
     import rich.progress
@@ -15,12 +18,79 @@ _log = logging.getLogger("halfbyte")
 _SECONDS_BETWEEN_LINES = 5.0
 
 
-class _Printer(logging.Handler):
-    """Looks up sys.stderr each time, since a live display stands in for it."""
+# What a terminal would obey: control codes, and changes of writing direction. Surrogates cannot be encoded.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
+
+def printable(text: str) -> str:
+    """Users' text for a terminal, with whatever is not text spelled out, as in "\\x1b"."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
+_log.addFilter(_make_printable)
+
+
+class _Unfailing:
+    """Standard error, but writing to it never fails: a closed pipe or terminal must not stop a run's save.
+
+    With no stream of its own it looks up sys.stderr each time, since a live display stands in for that.
+    """
+
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream or sys.stderr, name)
+
+    def write(self, text: str) -> int:
+        with self._outliving_the_reader():
+            (self._stream or sys.stderr).write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._outliving_the_reader():
+            (self._stream or sys.stderr).flush()
+
+    @contextmanager
+    def _outliving_the_reader(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):  # For good, so other writers are spared it too.
+                with suppress(OSError), open(os.devnull, "w") as nowhere:
+                    os.dup2(nowhere.fileno(), self.fileno())
+
+
+_STDERR = cast(TextIO, _Unfailing())
+
+
+def say(line: str) -> None:
+    print(printable(line), file=_STDERR, flush=True)
+
+
+class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextmanager
+def diverted_output() -> Iterator[None]:
+    """Sends what users' code and its child processes print to standard error, away from the result."""
+    stdout, kept = sys.stdout, os.dup(1)
+    stdout.flush()
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(_STDERR):
+            yield
+    finally:
+        _Unfailing(stdout).flush()
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 @contextmanager
@@ -78,15 +148,25 @@ class Progress:
 
 def _start_display() -> "rich.progress.Progress":
     from rich import progress
-    from rich.console import Console
+    from rich.console import Console, RenderableType
+    from rich.table import Column
+    from rich.text import Text
 
-    display = progress.Progress(
-        "{task.description}",
-        progress.BarColumn(bar_width=None),
+    class Display(progress.Progress):
+        def get_renderables(self) -> Iterable[RenderableType]:
+            """The figures get lines of their own, so that they crowd out nothing in a narrow terminal."""
+            for task in self.tasks:
+                yield self.make_tasks_table([task])
+                if task.fields["figures"]:
+                    yield Text(printable(task.fields["figures"]))
+
+    display = Display(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=None, table_column=Column(ratio=1)),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(compact=True),
-        "{task.fields[figures]}",
-        console=Console(stderr=True),
+        console=Console(file=cast(TextIO, _Unfailing(sys.stderr))),
+        expand=True,
         refresh_per_second=4,
         speed_estimate_period=3600,
         transient=True,

@@ -1,6 +1,7 @@
 """`halfbyte export`: the engine writes and measures, and this adds the tokenizer and the advice."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ from halfbyte._config import Config
 from halfbyte._config.config import is_given
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
+from halfbyte._owned import RECORD, SavedFolder, remove_staged, staged_in
+from halfbyte._records import check_free_space, staging, writing
+from halfbyte._training.folder import held
 from halfbyte._training.inputs import load_prompts
 
 _log = logging.getLogger("halfbyte")
@@ -27,18 +31,56 @@ _WEIGHT_ONLY = (
 
 
 def export(config: Config, format: str, out: Path, *, limit: int, shard_bytes: int) -> dict[str, Any]:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and not out.is_dir():
         raise InputError(f"{out} is in use; give --out a new or empty folder")
+    with held(out):
+        _clear_interrupted(out)
+        return _export(config, format, out, limit, shard_bytes)
+
+
+def _clear_interrupted(out: Path) -> None:
+    """Refuses a folder that holds anything but what an interrupted export has left."""
+    with writing(out):
+        for staged in (path for path, name in staged_in(out).items() if name == "export"):
+            if (staged / "config.json").exists():  # Its other files may have been moved into place.
+                SavedFolder(out).discard(keep_folder=True)
+            remove_staged(staged)
+        entries = list(out.iterdir())
+        # Version 0.1 wrote its shards in place.
+        are_shards = all(
+            re.fullmatch(r"model(-\d{5}-of-\d{5})?\.safetensors(\.partial)?", e.name) for e in entries
+        )
+        if entries and not (are_shards and any(entry.suffix == ".partial" for entry in entries)):
+            raise InputError(f"{out} is in use; give --out a new or empty folder")
+        for entry in entries:
+            entry.unlink()
+
+
+def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int) -> dict[str, Any]:
     files = ModelFiles.find(config)
+    # No quantized export is smaller than four bits and a share of a scale for each weight.
+    least = files.plain_bytes(config) if format == "hf" else files.plain_bytes(config) * 9 // 32
+    check_free_space(out, least, "the weights", "choose another --out")
     prompts = load_prompts(config.data, files, limit).token_ids if is_given(config.data.source) else []
     config, files = files.calibrated(config, prompts)
     if prompts:
         _log.info(f"Sampling {len(prompts):,} prompts twice, to calibrate and to measure")
     vocabulary, ends = (files.tokenizer.size, files.tokenizer.eos_token_ids) if files.tokenizer else (0, ())
-    report = _core.export_model(
-        files.folder, config.settings, format, out, shard_bytes, prompts, vocabulary, ends, files.rounding
-    )
-    files.complete(out)
+    with staging(out / "export") as staged:
+        report = _core.export_model(
+            files.folder,
+            config.settings,
+            format,
+            staged,
+            shard_bytes,
+            prompts,
+            vocabulary,
+            ends,
+            files.rounding,
+        )
+        files.complete(staged)
+        SavedFolder(out).fill(staged)
+        (out / RECORD).unlink()  # It is the user's now: no command writes here again.
 
     recipe, warnings = config.native["recipe"], report.warnings
     input_scales = None

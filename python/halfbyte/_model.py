@@ -90,6 +90,11 @@ class ModelFiles:
             )
         return self.tokenizer
 
+    def plain_bytes(self, config: Config) -> int:
+        """The size of the weights when they are saved unquantized."""
+        width = 4 if config.native["recipe"]["format"] == "fp32" else 2
+        return width * _core.parameter_count(self.folder, config.settings)
+
     def copy_tokenizer(self, destination: Path) -> None:
         """With its chat templates, and the code that the model's configs name."""
         for pattern in (*TOKENIZER_FILES, *code_files(self.folder)):

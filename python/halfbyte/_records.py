@@ -4,12 +4,15 @@ import errno
 import json
 import math
 import os
+import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from halfbyte._errors import InputError
+from halfbyte._owned import remove_staged, staging_path
 
 FORMAT_VERSION = 1
 """Of every file that Python writes into a run's folder."""
@@ -23,18 +26,44 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         mend = "free some space on that disk" if is_full else "check the path and its permissions"
-        raise InputError(f"{error.filename or path}: cannot write it: {error.strerror}; {mend}") from None
+        raise InputError(f"{path}: cannot write it: {error.strerror or error}; {mend}") from None
+
+
+@contextmanager
+def staging(target: Path) -> Iterator[Path]:
+    """A fresh path to write at and then to rename. Whatever is still there at the end is removed."""
+    staged = staging_path(target)
+    try:
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield staged
+    finally:
+        remove_staged(staged)
 
 
 def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(path.name + ".partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8") as file:
+    with staging(path) as staged:
+        with staged.open("x", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        staged.replace(path)
+
+
+def is_record(path: Path) -> bool:
+    """Whether a file starts as `to_json` starts one."""
+    try:
+        with path.open("rb") as file:
+            return re.match(rb'\{\s*"format_version": \d', file.read(64)) is not None
+    except OSError:
+        return False
+
+
+def check_free_space(folder: Path, needed: int, what: str, mend: str) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"{folder} has {free / 2**30:.2f} GiB free, and needs {needed / 2**30:.2f} GiB for {what}; {mend}"
+        )
 
 
 def to_json(record: Mapping[str, Any], indent: int | None = None) -> str:
@@ -67,9 +96,18 @@ class StepLog:
     def rows(self) -> Iterator[dict[str, Any]]:
         return (row for row, _ in self._read())
 
+    def is_ours(self) -> bool:
+        """A kill may have left it empty, or with only the start of a row."""
+        start = b'{"format_version": '
+        is_stub = self.path.is_file() and self.path.stat().st_size <= len(start)
+        return start.startswith(self.path.read_bytes()) if is_stub else is_record(self.path)
+
     def rewind(self, step: int) -> None:
         """Drops the rows after `step`, and a last line that was cut short."""
         if self.path.exists():
+            if self.path.is_symlink() or self.path.stat().st_nlink > 1:  # Its other name must not change.
+                with staging(self.path) as staged:
+                    shutil.copyfile(self.path, staged).replace(self.path)
             with writing(self.path):
                 os.truncate(self.path, sum(size for row, size in self._read() if row["step"] <= step))
 

@@ -1,6 +1,12 @@
 """A server as the sampler of an outside trainer."""
 
+import os
+import random
 import shutil
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,3 +100,57 @@ def test_nothing_outside_the_root_is_read(server, root, device):
         (folder / name).symlink_to(outside / name)
         assert "links to outside" in load(server, folder).text
     assert answer(server) == before
+
+
+def test_weights_that_change_while_they_are_read_lose_no_request(server, root, device):
+    """HALFBYTE_RELOADS lengthens it. Each reply comes whole from the weights that its version stands for."""
+    dice, target = random.Random(0), root / "moving" / "model.safetensors"
+    sources = ["first", "second", "quantized"]
+    blobs = {name: (root / name / "model.safetensors").read_bytes() for name in sources}
+    expected = {}
+    for name in sources:
+        load(server, name)
+        version, expected[name] = answer(server)
+    possible, is_done = {version: [name]}, threading.Event()
+
+    def ask():
+        replies = []
+        while not is_done.is_set():
+            replies.append(server.complete(PROMPT, seed=0, logprobs=0).choices[0])
+        return replies
+
+    def disturb(how, other, delay):
+        time.sleep(delay)
+        if how == "remove":
+            shutil.rmtree(target.parent)
+        elif how == "cut":
+            os.truncate(target, len(blobs[other]) // 8)
+        else:  # As `cp` does.
+            target.write_bytes(blobs[other])
+
+    outcomes = Counter()
+    with ThreadPoolExecutor(5) as pool:
+        clients = [pool.submit(ask) for _ in range(4)]
+        try:
+            for _ in range(int(os.environ.get("HALFBYTE_RELOADS", 12))):
+                name, how = dice.choice(sources), dice.choice(["rewrite", "cut", "remove"])
+                other = {"first": "second", "second": "first"}.get(name, name)
+                shutil.copytree(root / name, target.parent, dirs_exist_ok=True)
+                disturbing = pool.submit(disturb, how, other, dice.uniform(0, 0.1))
+                reply = load(server, "moving")
+                disturbing.result()
+                outcomes[reply.status_code, "changed while" in reply.text] += 1
+                if reply.status_code == 200:
+                    version = reply.json()["weight_version"]
+                    possible[version] = [name, other] if how == "rewrite" else [name]
+                assert server.http.get("/health").json()["weight_version"] == version
+        finally:
+            is_done.set()
+        replies = [reply for client in clients for reply in client.result()]
+    print(dict(outcomes), len(replies), "replies")
+    assert {status for status, _ in outcomes} <= {200, 400, 404}
+    assert replies and all(reply.finish_reason in ("stop", "length") for reply in replies)
+    assert answer(server)[1] in [expected[name] for name in possible[version]]
+    for reply in replies:
+        if len(versions := set(reply.weight_versions)) == 1:
+            assert reply.logprobs.token_logprobs in [expected[name] for name in possible[versions.pop()]]

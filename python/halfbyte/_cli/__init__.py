@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 import halfbyte
-from halfbyte._console import printed_logs
+from halfbyte._console import printed_logs, say
+from halfbyte._interrupts import watched_interrupts
 
 # Each names a module of this package that has a function `command`.
 _COMMANDS = ("demo", "train", "generate", "eval", "plan", "export", "serve", "audit", "report", "simulate")
@@ -37,8 +38,8 @@ def _root(
 
 def main() -> None:
     try:
-        with printed_logs():
+        with printed_logs(), watched_interrupts(may_exit=True):
             app(prog_name="halfbyte")
     except halfbyte.InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         sys.exit(2)

@@ -3,6 +3,7 @@ from typing import Annotated
 from halfbyte._cli import options
 from halfbyte._cli.options import option
 from halfbyte._cli.output import print_fields, print_json
+from halfbyte._console import diverted_output
 
 
 def command(
@@ -48,7 +49,8 @@ def command(
         "temperature": temperature,
     }
     given = {**flags, "seed": seed, **{f"eval.{key}": value for key, value in own.items()}}
-    result = evaluate_alone(load_config(config, given, set or ()), out)
+    with diverted_output():
+        result = evaluate_alone(load_config(config, given, set or ()), out)
     if json:
         print_json(result)
         return

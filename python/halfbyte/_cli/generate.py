@@ -7,6 +7,7 @@ import typer
 from halfbyte._cli import options
 from halfbyte._cli.options import option
 from halfbyte._cli.output import print_json
+from halfbyte._console import printable
 from halfbyte._errors import InputError
 
 
@@ -67,9 +68,8 @@ def command(
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack what the model wrote.
-        print(
-            *(completion["text" if files.tokenizer else "tokens"] for completion in completions), sep="\n\n"
-        )
+        text = "\n\n".join(str(c["text" if files.tokenizer else "tokens"]) for c in completions)
+        print(printable(text) if sys.stdout.isatty() else text)
 
 
 def _standard_input() -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from halfbyte._console import printable
+
 
 def print_json(result: Mapping[str, Any]) -> None:
     from halfbyte._records import to_json
@@ -16,7 +18,7 @@ def print_fields(fields: Mapping[str, str]) -> None:
 
 def print_table(lines: Iterable[Sequence[str]], aligns: str = "<", indent: str = "") -> None:
     """`aligns` has a "<" or ">" for each leading column. The others are aligned right."""
-    lines = list(lines)
+    lines = [[printable(cell) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     forms = [f"{align}{width}" for align, width in zip(aligns.ljust(len(widths), ">"), widths, strict=True)]
     for line in lines:

@@ -1,8 +1,10 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from halfbyte._console import printable
 from halfbyte._errors import InputError
 
 
@@ -22,5 +24,16 @@ def command(
     path = Path(out).expanduser()
     if path.is_dir():
         raise InputError(f"--out {out} is a folder; name a file, such as {path / 'report.html'}")
+    if os.path.lexists(path) and not _is_report(path):
+        raise InputError(f"--out {out} is there already, and is not a report; name another file")
     write_atomically(path, render_page(find_settings(folders)))
-    print(path)
+    print(printable(str(path)))
+
+
+def _is_report(path: Path) -> bool:
+    """Or an empty file, as `mktemp` makes."""
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        head = file.read(1024)
+    return not head or (head.startswith(b"<!doctype html>") and b"<title>Halfbyte report</title>" in head)

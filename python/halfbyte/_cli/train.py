@@ -6,6 +6,7 @@ import halfbyte
 from halfbyte._cli import options
 from halfbyte._cli.options import option
 from halfbyte._cli.output import print_json, print_summary
+from halfbyte._console import diverted_output
 
 
 def command(
@@ -42,7 +43,8 @@ def command(
 ) -> None:
     """Train a model by reinforcement learning."""
     arguments = {name: value for name, value in locals().items() if name != "json" and value is not None}
-    summary = halfbyte.train(**arguments)
+    with diverted_output():
+        summary = halfbyte.train(**arguments)
     if json:
         print_json(summary)
     else:

@@ -1,6 +1,7 @@
 """Reads a run's TOML, and writes the config.toml from which a run can be repeated or resumed."""
 
 import glob
+import json
 import os
 import re
 import tomllib
@@ -83,6 +84,16 @@ def saved_sections(config: Config) -> Sections:
         else:
             sections[name][key] = _stand_in(value) if is_rows else _located(value)
     return {name: _plain(section) for name, section in sections.items()}
+
+
+def check_storable(config: Config) -> None:
+    """TOML holds only Unicode, which a path or an argument from another locale may not be."""
+    for name, section in saved_sections(config).items():
+        for key, value in section.items():
+            try:
+                json.dumps(value, ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                raise InputError(f"{name}.{key} is {value!a}, which is not UTF-8; change it") from None
 
 
 def to_toml(sections: Sections) -> str:

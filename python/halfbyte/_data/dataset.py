@@ -1,10 +1,11 @@
 """Turns records into rows with a prompt and a label."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from halfbyte._data import columns
+from halfbyte._data.formats import format_of
 from halfbyte._data.notes import counted, doubtful_labels, listed, repeats
 from halfbyte._data.row import Row
 from halfbyte._data.settings import DataSettings
@@ -27,6 +28,9 @@ class Dataset:
     notes: list[str]
     """Lines to show at the start of a run."""
 
+    revised: Sequence[str] = ()
+    """How version 0.1 read this data otherwise, to tell whoever resumes one of its runs."""
+
 
 def load_dataset(settings: DataSettings, default_prompt: Prompt | None = None) -> Dataset:
     """Reads every source in order. Repeated rows are reported, and kept.
@@ -35,18 +39,37 @@ def load_dataset(settings: DataSettings, default_prompt: Prompt | None = None) -
     """
     rows: list[Row] = []
     remarks: list[str] = []
+    revised: set[str] = set()
     taken: dict[str, list[tuple[str, int]]] = {}
     for table in tables(settings, remarks):
         if not table.records:
             raise InputError(f"{table.name} has no rows; give data with at least one prompt")
-        read, description = _rows_of(_own_split(table, settings.split, remarks), settings, default_prompt)
+        read, description, joined = _rows_of(
+            _own_split(table, settings.split, remarks), settings, default_prompt
+        )
         rows += read
+        revised.update(_revisions(table, read, joined))
         taken.setdefault(description, []).append((table.name, len(read)))
     notes = []
     for description, sources in taken.items():
         others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
         notes.append(f"{sources[0][0]}{others}: {counted(sum(n for _, n in sources), 'row')}; {description}")
-    return Dataset(rows, notes + remarks + repeats(rows) + doubtful_labels(rows))
+    return Dataset(rows, notes + remarks + repeats(rows) + doubtful_labels(rows), sorted(revised))
+
+
+def _revisions(table: Table, rows: Sequence[Row], joined: Sequence[str]) -> Iterator[str]:
+    """Those that a sample of the rows might not show."""
+    yield from (f'"{column}" now joins the prompts' for column in joined if columns.fold(column) != "input")
+    cells = (cell for row in rows for cell in row.columns.values())
+    if format_of(table.name) in (".csv", ".tsv") and any(cell != cell.strip(" \t") for cell in cells):
+        yield "cells now keep their quoted spaces and their indentation"
+    if table.is_columnar and any(
+        row.get(key) != without_padding(row.get(key))
+        for _, row in table.records
+        for key in _TEMPLATE_COLUMNS
+        if isinstance(row, dict) and isinstance(row.get(key), list | dict)
+    ):
+        yield "nulls no longer pad the tools"
 
 
 def _own_split(table: Table, wanted: str, remarks: list[str]) -> Table:
@@ -73,8 +96,10 @@ def _own_split(table: Table, wanted: str, remarks: list[str]) -> Table:
     return replace(table, records=kept)
 
 
-def _rows_of(table: Table, settings: DataSettings, default_prompt: Prompt | None) -> tuple[list[Row], str]:
-    """The rows of one table, and which columns they were taken from."""
+def _rows_of(
+    table: Table, settings: DataSettings, default_prompt: Prompt | None
+) -> tuple[list[Row], str, list[str]]:
+    """The rows of one table, a description of the columns taken, and those that joined the prompt's."""
     bare_column = settings.prompt_column or "prompt"
     records = [
         (at, value if isinstance(value, Mapping) else {bare_column: value}) for at, value in table.records
@@ -117,7 +142,11 @@ def _rows_of(table: Table, settings: DataSettings, default_prompt: Prompt | None
         rows = [_with_suffix(row, settings.prompt_suffix) for row in rows]
     description = f"prompts from {listed(['.'.join(prompt_column), *assembler.used])}, {labels}"
     unused = [key for key in others if key not in assembler.used]
-    return rows, description + (f"; not in the prompts: {listed(unused)}" if unused else "")
+    return (
+        rows,
+        description + (f"; not in the prompts: {listed(unused)}" if unused else ""),
+        list(assembler.used),
+    )
 
 
 def _row(

@@ -50,6 +50,9 @@ class TokenizedDataset:
     notes: list[str]
     """Lines to show after the dataset's own."""
 
+    revised: Sequence[str] = ()
+    """The dataset's."""
+
 
 def tokenize(dataset: Dataset, tokenizer: Tokenizer | None, settings: DataSettings) -> TokenizedDataset:
     """Prompts that already are token ids pass through, and need no tokenizer."""
@@ -87,7 +90,7 @@ def tokenize(dataset: Dataset, tokenizer: Tokenizer | None, settings: DataSettin
             f"{counted(len(left_out), 'prompt')} over {limit:,} tokens left out, by "
             f"data.max_prompt_tokens (longest: {origin} has {_shown(length)})"
         )
-    return TokenizedDataset(kept, token_ids, notes)
+    return TokenizedDataset(kept, token_ids, notes, dataset.revised)
 
 
 def _shown(length: float) -> str:

@@ -1,75 +1,93 @@
 """When a run saves, and which checkpoints it keeps. The engine writes each one, its manifest last."""
 
 import logging
-import re
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from halfbyte import _core
-from halfbyte._cluster.engine import AnyEngine, TrainerLost
+from halfbyte._cluster.engine import TrainerLost
 from halfbyte._config import Config
 from halfbyte._config.sections import RunSettings
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
-from halfbyte._records import writing
+from halfbyte._owned import SavedFolder, remove_staged, staging_path
+from halfbyte._records import check_free_space, writing
+from halfbyte._training.fingerprints import Fingerprints
 from halfbyte._training.folder import RunFolder
 
 _log = logging.getLogger("halfbyte")
 
-_MANIFEST = "manifest.json"
-
 
 def saved_checkpoints(folder: RunFolder) -> list[Path]:
     """Those that are complete, oldest first."""
-    return [path for path in _attempts(folder) if (path / _MANIFEST).exists()]
+    return [saved.path for saved in folder.saved_checkpoints()]
 
 
-def check_disk(folder: RunFolder, config: Config, engine: AnyEngine) -> None:
+def check_disk(folder: RunFolder, config: Config, files: ModelFiles, state_bytes: int) -> None:
     """An old checkpoint goes only once a new one is whole, so there is briefly one more than is kept."""
     run = config.run
     most = min(run.keep_checkpoints + 1, config.native["rl"]["steps"]) if run.save_checkpoints else 0
     count = max(most - len(saved_checkpoints(folder)), min(most, 1))
-    weight_bytes = 4 if config.native["recipe"]["format"] == "fp32" else 2
-    needed = count * engine.state_bytes + run.save_model * weight_bytes * engine.parameters
-    if needed > (free := shutil.disk_usage(folder.path).free):
-        raise InputError(
-            f"{folder.path} has {free / 2**30:.2f} GiB free, and the run needs {needed / 2**30:.2f} GiB "
-            f"({count} checkpoints of {engine.state_bytes / 2**30:.2f} GiB, and the model); "
+    needs = {folder.path: files.plain_bytes(config) if run.save_model else 0}
+    # checkpoints/ may be a link to a larger disk.
+    is_apart = folder.checkpoints.is_dir() and folder.checkpoints.stat().st_dev != folder.path.stat().st_dev
+    place = folder.checkpoints if is_apart else folder.path
+    needs[place] = needs.get(place, 0) + count * state_bytes
+    for path, needed in needs.items():
+        check_free_space(
+            path,
+            needed,
+            f"the run, which saves {count} checkpoints of {state_bytes / 2**30:.2f} GiB and the model",
             "choose another --out, lower run.keep_checkpoints, "
-            "or turn off run.save_checkpoints or run.save_model"
+            "or turn off run.save_checkpoints or run.save_model",
         )
 
 
-def remove_unfinished(folder: RunFolder) -> None:
-    for path in set(_attempts(folder)) - set(saved_checkpoints(folder)):
-        shutil.rmtree(path, ignore_errors=True)
+def planned_state_bytes(config: Config, files: ModelFiles, longest_prompt: int) -> int:
+    """A checkpoint's size before the weights load. A cluster's cards are unknown, so it gets the least."""
+    is_local = not config.cluster.address
+    capacity = _core.Capacity.free(config.settings) if is_local else _core.Capacity(False, 2**60, 0)
+    try:
+        lines = _core.plan(files.folder, config.settings, True, capacity, longest_prompt)["lines"]
+    except InputError:
+        return 0  # Opening the engine will say why.
+    planned = sum(line["bytes"] for line in lines if line["name"].startswith("masters"))
+    return planned if is_local else planned // 4  # From 12 bytes a parameter to a lean master's 3.
 
 
-def resume(loop: _core.Loop, folder: RunFolder) -> None:
+def resume(loop: _core.Loop, folder: RunFolder, fingerprints: Fingerprints) -> None:
     """Continues from the newest checkpoint. It never falls back to an older one unasked."""
     saved = saved_checkpoints(folder)
     if not saved:
         _log.info(f"{folder.path} has no checkpoint, so the run starts from the beginning")
         return
+    for change in fingerprints.changes_since(saved[-1], folder.samples):
+        _log.warning(f"this is no longer the same run: {change}")
     try:
         loop.resume(saved[-1])
     except InputError as error:
-        fallback = f"resume from {saved[-2].name}" if len(saved) > 1 else "start again"
-        raise InputError(
-            f"cannot resume: {error}\nIf {saved[-1]} is damaged, delete it to {fallback}."
-        ) from None
+        fallback = f"delete it to resume from {saved[-2].name}" if len(saved) > 1 else "start a new run"
+        raise InputError(f"cannot resume: {error}\nIf {saved[-1]} is damaged, {fallback}.") from None
     _log.info(f"resuming from {saved[-1]}")
 
 
 class Saver:
-    def __init__(self, loop: _core.Loop, folder: RunFolder, files: ModelFiles, settings: RunSettings) -> None:
+    def __init__(
+        self,
+        loop: _core.Loop,
+        folder: RunFolder,
+        files: ModelFiles,
+        fingerprints: Fingerprints,
+        settings: RunSettings,
+    ) -> None:
         self._loop, self._folder, self._files, self._settings = loop, folder, files, settings
         self._last_step = loop.steps_taken
         self._last_time = time.monotonic()
-        self._is_writing = False
+        self._fingerprints = fingerprints
+        self._staged: Path | None = None
+        """Where a checkpoint is being written."""
         self._failure: InputError | None = None
 
     def save_if_due(self, step: int) -> None:
@@ -84,11 +102,12 @@ class Saver:
             return
         self.settle(wait=True)
         self._folder.sync()  # A checkpoint must never be ahead of the metrics.
-        path = self._folder.checkpoints / f"step-{step:06}"
-        with self._cleaning_up(), writing(path):
-            self._files.copy_tokenizer(path)
-            self._loop.start_saving(path)
-        self._last_step, self._last_time, self._is_writing = step, time.monotonic(), True
+        self._staged = staged = staging_path(self._path_of(step))
+        with self._cleaning_up(), writing(self._path_of(step)):
+            self._files.copy_tokenizer(staged)
+            self._fingerprints.save(staged)
+            self._loop.start_saving(staged)
+        self._last_step, self._last_time = step, time.monotonic()
 
     def salvage(self) -> None:
         """Tries to save after an error. It keeps every older checkpoint: the weights may be at fault."""
@@ -103,31 +122,34 @@ class Saver:
         _log.warning(f"saved {saved[-1]}, for --resume; delete it if its weights caused the error below")
 
     def settle(self, *, wait: bool, prune: bool = True) -> None:
-        if not self._is_writing:
+        if self._staged is None:
             return
-        with self._cleaning_up():
-            self._is_writing = not self._loop.is_saved(wait)
-        if prune and not self._is_writing:
-            for path in saved_checkpoints(self._folder)[: -self._settings.keep_checkpoints]:
-                with writing(path):
-                    (path / _MANIFEST).unlink()  # First, so that a half-deleted one does not look whole.
-                    shutil.rmtree(path)
+        path = self._path_of(self._last_step)
+        with self._cleaning_up(), writing(path):
+            if not self._loop.is_saved(wait):
+                return
+            SavedFolder(path).add(self._staged)
+        self._staged = None
+        for old in self._folder.saved_checkpoints()[: -self._settings.keep_checkpoints] if prune else ():
+            try:
+                old.discard()
+            except OSError as error:  # Perhaps it was protected on purpose, and the run can go on.
+                _log.warning(f"{old.path} is kept, since it cannot be deleted: {error.strerror}")
+
+    def _path_of(self, step: int) -> Path:
+        return self._folder.checkpoints / f"step-{step:06}"
 
     @contextmanager
     def _cleaning_up(self) -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            self._is_writing, self._failure = False, error
-            remove_unfinished(self._folder)
+            if self._staged:
+                remove_staged(self._staged)
+            self._staged, self._failure = None, error
             raise self._explain(error) from None
 
     def _explain(self, failure: InputError) -> InputError:
         saved = saved_checkpoints(self._folder)
         state = f"--resume continues from {saved[-1]}" if saved else "there is no earlier checkpoint"
         return InputError(f"saving a checkpoint failed: {failure}\n{state}")
-
-
-def _attempts(folder: RunFolder) -> list[Path]:
-    paths = [path for path in folder.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))

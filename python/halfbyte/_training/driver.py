@@ -11,15 +11,17 @@ from typing import Any
 from halfbyte._cluster.engine import AnyEngine, TrainerLost
 from halfbyte._cluster.session import RaySession
 from halfbyte._config import Config
-from halfbyte._config.files import saved_sections, to_toml
+from halfbyte._config.files import check_storable, saved_sections, to_toml
 from halfbyte._console import Progress
 from halfbyte._errors import InputError
+from halfbyte._interrupts import watched_interrupts
 from halfbyte._model import ModelFiles, describe
 from halfbyte._plan import describe_plan
 from halfbyte._records import to_json, write_atomically
 from halfbyte._training import checkpoints
 from halfbyte._training.evaluation import estimates_in, evaluate
 from halfbyte._training.exchange import Exchange, curriculum_of
+from halfbyte._training.fingerprints import Fingerprints
 from halfbyte._training.folder import RunFolder
 from halfbyte._training.inputs import Inputs, check_prompts, load_inputs, open_judge
 from halfbyte._training.signals import StopSignals
@@ -31,6 +33,7 @@ _log = logging.getLogger("halfbyte")
 _OpenEngine = Callable[[ModelFiles, int], AbstractContextManager[AnyEngine]]
 
 
+@watched_interrupts(may_exit=False)
 def run(
     config: Config, folder: RunFolder, *, resume: bool = False, notes: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
@@ -39,12 +42,15 @@ def run(
     for warning in config.settings.training_warnings():
         _log.warning(warning)
     check_trackers(config)
+    check_storable(config)
+    folder.refuse_as_inputs(config)
     # Once: a restart must see the same rows, and a generator has no second turn.
     inputs = load_inputs(config)
+    fingerprints = Fingerprints(config, inputs)
 
     def attempt(open_engine: _OpenEngine, resume: bool, **more: int) -> dict[str, Any]:
         with ExitStack() as stack:
-            driver = _Driver(config, inputs, folder, open_engine, stack, signals, resume)
+            driver = _Driver(config, inputs, fingerprints, folder, open_engine, stack, signals, resume)
             stack.enter_context(signals)
             driver.train()
             return driver.finish({**notes, **more})
@@ -73,6 +79,7 @@ class _Driver:
         self,
         config: Config,
         inputs: Inputs,
+        fingerprints: Fingerprints,
         folder: RunFolder,
         open_engine: _OpenEngine,
         stack: ExitStack,
@@ -92,23 +99,24 @@ class _Driver:
             self._held_out = self._judge.prepare(self._held_out, config.eval.samples)
 
         longest = max(map(len, data.token_ids))
+        folder.tidy()
+        checkpoints.check_disk(folder, config, files, checkpoints.planned_state_bytes(config, files, longest))
         self._engine = engine = stack.enter_context(open_engine(files, longest))
         for prompts in filter(None, (data, self._held_out)):
             check_prompts(prompts, engine)
-        checkpoints.remove_unfinished(folder)
-        checkpoints.check_disk(folder, config, engine)
+        checkpoints.check_disk(folder, config, files, engine.state_bytes)
         _log.info(f"{config.model.path}: {describe(engine)}")
         _log.info(f"memory plan: {describe_plan(engine.plan)}")
         self._loop = loop = engine.start_loop(curriculum_of(data))
         if resume:
-            checkpoints.resume(loop, folder)
+            checkpoints.resume(loop, folder, fingerprints)
         if loop.steps_taken > self._steps:
             raise InputError(f"the run has taken {loop.steps_taken} steps already; raise --steps above that")
 
         folder.rewind(loop.steps_taken)
         write_atomically(folder.config, to_toml(saved_sections(config)))
         self._exchange = Exchange(loop, data, self._judge, group_size, loop.steps_taken)
-        self._saver = checkpoints.Saver(loop, folder, files, config.run)
+        self._saver = checkpoints.Saver(loop, folder, files, fingerprints, config.run)
         self._track = stack.enter_context(open_trackers(config, folder.path, loop.steps_taken))
 
     def train(self) -> None:
@@ -128,11 +136,14 @@ class _Driver:
                         self._saver.save_if_due(step)
                         self._evaluate_if_due(step)
                     self._saver.settle(wait=False)
-        except InputError as error:
+        except TrainerLost:
+            raise
+        except (Exception, SystemExit) as error:
             try:
                 self._saver.settle(wait=True)
             except (InputError, TrainerLost) as unsaved:
-                if str(error) in str(unsaved):  # The same failure, with what became of the checkpoint.
+                # The same failure, with what became of the checkpoint.
+                if isinstance(error, InputError) and str(error) in str(unsaved):
                     raise unsaved from None
             else:
                 if step == self._loop.steps_taken and not self._loop.is_updating:
@@ -145,7 +156,7 @@ class _Driver:
         self._saver.settle(wait=True)
         is_finished = step == self._steps and not self._signals.received
         if is_finished and run.save_model:
-            folder.save_model(self._engine, self._files)
+            notes = {**notes, "model": str(folder.save_model(self._engine, self._files))}
         if not is_finished:
             saved = (
                 "saved, so --resume continues from there" if run.save_checkpoints and step else "not saved"

@@ -72,14 +72,14 @@ def evaluate_alone(config: Config, out: str | None) -> dict[str, Any]:
     files = ModelFiles.find(config)
     settings = config.eval_data() if is_given(config.eval.source) else config.data
     with RunFolder(out or fresh_folder_name("eval-")) as folder, open_judge(config, files) as judge:
-        folder.refuse_if_used("choose another --out")
+        completions = folder.path / "completions.jsonl"
+        folder.refuse_if_used("choose another --out", completions)
         data = load_prompts(
             settings, files, config.eval.limit, needs_prompts=not config.tools.environment_factory
         )
         data = judge.prepare(data, config.eval.samples)
         engine = files.open_engine(config, training=False)
         check_prompts(data, engine)
-        completions = folder.path / "completions.jsonl"
         result = evaluate(engine, data, judge, config, completions)
         assert result is not None
         result |= {"recipe": config.native["recipe"]["preset"], "completions": str(completions)}

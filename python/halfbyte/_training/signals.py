@@ -1,8 +1,14 @@
-"""Puts off Ctrl-C and SIGTERM until the run has saved."""
+"""Puts off the signals that ask a run to stop until it has saved."""
 
 import signal
 import threading
 from typing import Any, Self
+
+from halfbyte._interrupts import announce_saving_on
+
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Job managers warn of a time limit by these. A program that handles one has another use for it.
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class StopSignals:
@@ -14,12 +20,15 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+            for number in (*_STOPS, *_WARNINGS):
+                handler = signal.getsignal(number)
+                if handler == signal.SIG_DFL or (number in _STOPS and callable(handler)):
                     self._previous[number] = signal.signal(number, self._receive)
+            announce_saving_on(frozenset(self._previous))
         return self
 
     def __exit__(self, *_: object) -> None:
+        announce_saving_on(frozenset())
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 

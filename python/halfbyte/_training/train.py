@@ -11,9 +11,7 @@ from halfbyte._config.layers import Layer, build_config, merge, read_layers
 from halfbyte._console import printed_logs
 from halfbyte._errors import InputError
 from halfbyte._rewards.settings import Reward
-from halfbyte._text import read_json_object
 from halfbyte._tools.settings import Code
-from halfbyte._training.checkpoints import saved_checkpoints
 from halfbyte._training.driver import run
 from halfbyte._training.folder import RunFolder, fresh_folder_name
 
@@ -50,7 +48,7 @@ def train(
 ) -> dict[str, Any]:
     """Runs reinforcement learning, as `halfbyte train` does, and returns what it writes to summary.json.
 
-    Ctrl-C and SIGTERM save a checkpoint first, and then take their usual course.
+    Ctrl-C, SIGTERM and SIGHUP save a checkpoint first, and then take their usual course.
 
     Args:
         config: A TOML file of settings. The other arguments override it.
@@ -87,7 +85,7 @@ def train(
 
     with printed_logs(), RunFolder(out or fresh_folder_name()) as folder:
         layers.append({"run.out": str(folder.path)})
-        continues = resume and folder.config.exists()
+        continues = resume and folder.is_run()
         if not continues:
             folder.refuse_if_used(
                 "choose another --out" if resume else "add --resume, or choose another --out"
@@ -101,12 +99,7 @@ def train(
 
 
 def _resumed_config(folder: RunFolder, layers: list[Layer]) -> Config:
-    was_finished = folder.summary.exists() and read_json_object(folder.summary).get("finished")
-    if was_finished and not saved_checkpoints(folder):
-        raise InputError(
-            f"the run in {folder.path} has finished and has no checkpoint; "
-            f"to go on from its weights, start a new run with --model {folder.model}"
-        )
+    folder.check_resumable()
     config = build_config([*read_layers(folder.config, {}), *layers])
     before = read_toml(folder.config)
     for name, section in saved_sections(config).items():

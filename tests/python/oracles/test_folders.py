@@ -1,13 +1,16 @@
 """Model folders go both ways between transformers and the engine."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import tiny_models
 import torch
+import transformers.dynamic_module_utils
+from quantized_folders import export
 from safetensors.torch import load_file, save_file
-from support import open_engine
+from support import open_engine, train
 
 import halfbyte as hb
 
@@ -137,3 +140,60 @@ def test_a_saved_model_holds_the_rounded_masters_and_reloads_to_the_same_bits(fo
     np.testing.assert_equal(tiny_models.by_checkpoint_name(saved), rounded)
     reloaded = open_engine(folder / "end", settings)
     np.testing.assert_equal(reloaded.score(*tiny_models.batch()), engine.score(*tiny_models.batch()))
+
+
+@pytest.mark.parametrize(
+    ("in_config", "generation", "expected"),
+    [
+        (None, None, [256]),
+        (7, None, [7, 256]),
+        (7, {"do_sample": True}, [7, 256]),
+        (7, {"eos_token_id": 9}, [9, 256]),
+    ],
+)
+def test_what_is_saved_lists_every_end_token(tiny_model, tmp_path, in_config, generation, expected):
+    source = shutil.copytree(tiny_model, tmp_path / "source")
+    config = json.loads((source / "config.json").read_text()) | {"eos_token_id": in_config, "pad_token_id": 3}
+    (source / "config.json").write_text(json.dumps(config))
+    if generation:
+        (source / "generation_config.json").write_text(json.dumps(generation))
+    export(source, "hf", tmp_path / "saved")
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(f) for f in (source, tmp_path / "saved")
+    )
+    assert after.generation_config.eos_token_id == expected
+    for kept in ("pad_token_id", "do_sample"):
+        assert getattr(after.generation_config, kept) == getattr(before.generation_config, kept)
+
+
+def test_what_is_saved_loads_wherever_its_source_did(tiny_model, tmp_path, monkeypatch):
+    source = shutil.copytree(tiny_model, tmp_path / "source")
+    config = json.loads((source / "config.json").read_text()) | {"eos_token_id": None}
+    files = {
+        "config.json": json.dumps(config | {"auto_map": {"AutoConfig": "configuration_lab.LabConfig"}}),
+        "configuration_lab.py": "from .base import Base\n\nclass LabConfig(Base): ...\n",
+        "base.py": "from transformers import Qwen3MoeConfig as Base\n",
+        "unrelated.py": "",
+        "chat_template.jinja": "{{ messages[0].content }}",
+        "additional_chat_templates/grounded.jinja": "From the sources: {{ messages[0].content }}",
+    }
+    (source / "additional_chat_templates").mkdir()
+    for name, text in files.items():
+        (source / name).write_text(text)
+    train(source, tmp_path / "run", steps=1)
+    export(tmp_path / "run/checkpoints/step-000001", "hf", tmp_path / "export")
+
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    for saved in (tmp_path / "run/model", tmp_path / "export"):
+        assert (
+            type(transformers.AutoConfig.from_pretrained(saved, trust_remote_code=True)).__name__
+            == "LabConfig"
+        )
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(saved)
+        chat = [{"role": "user", "content": "Q"}]
+        assert (
+            tokenizer.apply_chat_template(chat, chat_template="grounded", tokenize=False)
+            == "From the sources: Q"
+        )
+        assert transformers.GenerationConfig.from_pretrained(saved).eos_token_id == [256]
+        assert not (saved / "unrelated.py").exists()
