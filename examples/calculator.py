@@ -1,7 +1,8 @@
-"""Teaches a model to reach for a calculator: python examples/calculator.py MODEL [SECTION.KEY=VALUE ...]"""
+"""Teaches a model to use a calculator. Run: python calculator.py MODEL [SECTION.KEY=JSON ...]"""
 
-import operator
+import json
 import random
+import re
 import sys
 from typing import Literal
 
@@ -10,30 +11,17 @@ import halfbyte as hb
 
 def calculator(a: int, operation: Literal["+", "-", "*"], b: int) -> int:
     """Does arithmetic on two whole numbers, exactly."""
-    return {"+": operator.add, "-": operator.sub, "*": operator.mul}[operation](int(a), int(b))
+    return {"+": a + b, "-": a - b, "*": a * b}[operation]
 
 
 def correct(response, answer):
-    return float(str(answer) in response.replace(",", ""))
+    return str(answer) in re.findall(r"\d+", response.replace(",", ""))
 
 
-if __name__ == "__main__":
-    pairs = [divmod(n, 9000) for n in random.Random(0).sample(range(9000**2), 2304)]
-    rows = [
-        {"prompt": f"What is {a + 1000} times {b + 1000}?", "answer": (a + 1000) * (b + 1000)}
-        for a, b in pairs
-    ]
-    settings = {
-        "eval.source": rows[:256],
-        "run.save_checkpoints": False,
-        **dict(s.split("=") for s in sys.argv[2:]),
-    }
-    hb.train(
-        model=sys.argv[1],
-        data=rows[256:],
-        tools=[calculator],
-        reward=correct,
-        steps=12,
-        max_tokens=160,
-        set=settings,
-    )
+STORIES = ["A farm has {} rows of {} plants. How many plants?", "{} people each pay ${}. What is the sum?"]
+random.seed(0)
+pairs = [random.sample(range(1000, 10000), 2) for _ in range(1024)]
+rows = [{"prompt": random.choice(STORIES).format(a, b), "answer": a * b} for a, b in pairs]
+settings = {"eval.source": rows[:256], "rl.steps": 15, "sampling.max_tokens": 192, "optimizer.lr": 3e-6}
+settings |= {key: json.loads(value) for key, value in (text.split("=") for text in sys.argv[2:])}
+print(hb.train(model=sys.argv[1], data=rows[256:], tools=[calculator], reward=correct, set=settings))
