@@ -11,6 +11,7 @@ from halfbyte._report import find_settings, render_page
 
 MARKUP = "\n</pre></table><script>document.title = 'ran'</script><img src=x> &amp; {{ 7 * 7 }} <!-- 答"
 TITLES = "Reward,Evaluation,Gradient norm,Log-prob gap,Mean log-prob gap,KL,Entropy,Staleness,Throughput"
+TITLES += ",Failed rewards,Truncation"
 
 
 @pytest.fixture
@@ -137,6 +138,46 @@ def test_prompts_completions_and_names_stay_text(run, runs, show):
     assert page.locator(".completion").all_text_contents()[:2] == [MARKUP, "\\ud83d"]
     assert page.locator(".prompt").first.text_content() == f"user: {MARKUP}"
     assert MARKUP in page.text_content(".legend") and "<img src=y>" in page.inner_text("#runs")
+
+
+def test_an_agents_figures_and_the_rollouts_of_any_step(run, show, tmp_path):
+    figures = {
+        "reward/format": 1,
+        "reward/<b>": 0.5,
+        "turns_mean": 2,
+        "tool_error_fraction": 0.25,
+        "rewards_failed": 6,
+    }
+    write_rows(run / "metrics.jsonl", [{"step": step, **figures} for step in range(1, 31)])
+    write_rows(run / "eval.jsonl", [{"step": step, **figures} for step in (0, 30)])
+    parts = {
+        "rewards": [1.5] * 12,
+        "reward/format": [1] * 12,
+        "reward/<b>": [0.5] * 12,
+        "truncated": [True] * 12,
+    }
+    groups = [
+        {"step": step, "completions": [f"at {step}" + "." * 5000] * 12, **parts} for step in range(1, 31)
+    ]
+    write_rows(run / "samples.jsonl", groups)
+    halfbyte("report", run, "--step=17", cwd=tmp_path)
+    page = show()
+    expected = {
+        "reward/<b>": 0.5,
+        "reward/format, held out": 1,
+        "Turns": 2,
+        "Tool errors": 0.25,
+        "Failed rewards": 0.75,
+    }
+    for title, value in expected.items():
+        assert drawn_values(page, title, "polyline")[-1] == pytest.approx(value, abs=0.01)
+    assert "75.0%" in page.inner_text("#runs") and chart(page, "Tool calls").count() == 0
+
+    for step, is_whole in ((16, False), (17, True)):
+        page.get_by_text(f"Step {step}", exact=True).click()
+        texts = page.locator(".completion:visible", has_text=f"at {step}.").all_inner_texts()
+        assert len(texts) == 12 and ("left out" not in texts[0]) == is_whole
+    assert page.locator(".details:visible").first.inner_text() == "format 1, <b> 0.5, truncated"
 
 
 def test_a_run_in_progress(run, show):

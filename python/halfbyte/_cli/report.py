@@ -16,6 +16,12 @@ def command(
         ),
     ],
     out: Annotated[str, typer.Option(metavar="FILE", help="The page to write.")] = "report.html",
+    step: Annotated[
+        list[int] | None,
+        typer.Option(
+            metavar="N", help="Show this step's rollouts uncut; may be repeated.", show_default=False
+        ),
+    ] = None,
 ) -> None:
     """Write one self-contained HTML page that compares runs."""
     from halfbyte._records import write_atomically
@@ -26,7 +32,7 @@ def command(
         raise InputError(f"--out {out} is a folder; name a file, such as {path / 'report.html'}")
     if os.path.lexists(path) and not _is_report(path):
         raise InputError(f"--out {out} is there already, and is not a report; name another file")
-    write_atomically(path, render_page(find_settings(folders)))
+    write_atomically(path, render_page(find_settings(folders, step or ())))
     print(printable(str(path)))
 
 

@@ -1,8 +1,9 @@
 """Lays out the page. Every value from a run goes through the template's escaping."""
 
+import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -11,11 +12,10 @@ import jinja2
 
 import halfbyte
 from halfbyte._report import chart
-from halfbyte._report.runs import Row, Run, Setting, differing_keys, points, show_value
+from halfbyte._report.runs import Row, Run, Setting, differing_keys, points
+from halfbyte._report.samples import show_value
 
 _LAST_STEPS = 10
-_LONGEST_TEXT = 4000
-_MOST_COMPLETIONS = 8
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,19 @@ class _Figure:
     name: str
     note: str
     absent: str = "No step has this figure yet."
+    """Empty for a chart that is left out when no run has its figure."""
+
     is_evaluation: bool = False
 
 
 _FIGURES = (
     _Figure("Reward", "reward", "The mean of each step."),
     _Figure("Evaluation", "reward", "Held-out reward.", "No evaluation yet; set eval.source.", True),
+    _Figure("Failed rewards", "rewards_failed_fraction", "The share of rollouts left out of the reward."),
+    _Figure("Truncation", "truncated_fraction", "The share of responses that reached the length limit."),
+    _Figure("Turns", "turns_mean", "The model's, in a rollout.", ""),
+    _Figure("Tool calls", "tool_calls_mean", "In a rollout.", ""),
+    _Figure("Tool errors", "tool_error_fraction", "The share of calls.", ""),
     _Figure("Gradient norm", "grad_norm", "Before clipping. Rings mark spikes."),
     _Figure("Log-prob gap", "logprob_diff_max", "Sampler to trainer, the largest over checked tokens."),
     _Figure("Mean log-prob gap", "logprob_diff_mean", "Over all tokens, stale ones included."),
@@ -43,6 +50,8 @@ _FIGURES = (
 def render_page(settings: Sequence[Setting]) -> str:
     runs = [run for setting in settings for run in setting.runs]
     last_step = max((row["step"] for run in runs for row in run.metrics + run.evaluations), default=0)
+    figures = [*_FIGURES[:2], *_parts_of_the_reward(runs), *_FIGURES[2:]]
+    charts = [(figure, _draw(figure, settings, last_step)) for figure in figures]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -53,12 +62,20 @@ def render_page(settings: Sequence[Setting]) -> str:
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         settings=settings,
         differences=differing_keys([setting.runs[0] for setting in settings]),
-        charts=[(figure, _draw(figure, settings, last_step)) for figure in _FIGURES],
+        charts=[(figure, svg) for figure, svg in charts if svg or figure.absent],
         stroke=chart.stroke,
         summarize=_summarize,
-        describe=_describe,
     )
     return page.encode(errors="backslashreplace").decode()  # JSON can hold half of a surrogate pair.
+
+
+def _parts_of_the_reward(runs: Sequence[Run]) -> Iterator[_Figure]:
+    """A lone one would only repeat the reward."""
+    rows = (row for run in runs for row in run.metrics + run.evaluations)
+    names = dict.fromkeys(name for row in rows for name in row if name.startswith("reward/"))
+    for name in names if len(names) > 1 else ():
+        yield _Figure(name, name, "The mean of each step, before its weight.", "")
+        yield _Figure(f"{name}, held out", name, "In evaluation.", "", True)
 
 
 def _draw(figure: _Figure, settings: Sequence[Setting], last_step: int) -> str | None:
@@ -90,6 +107,9 @@ def _summarize(run: Run) -> dict[str, Any]:
         return list(points(rows, name).values())
 
     rewards, held_out = column("reward")[-_LAST_STEPS:], points(run.evaluations, "reward")
+    has_nan_gap = any(
+        row.get("tokens_checked") and row.get("logprob_diff_max", 0) is None for row in run.metrics
+    )
     seconds = sum(column("seconds"))
     return {
         "steps": run.metrics[-1]["step"] if run.metrics else 0,
@@ -97,32 +117,10 @@ def _summarize(run: Run) -> dict[str, Any]:
         "before": held_out.get(0),
         "latest": held_out[max(held_out)] if held_out else None,
         "spikes": int(sum(column("grad_spike"))),
-        "gap": max(column("logprob_diff_max"), default=None),
+        "failed": statistics.fmean(column("rewards_failed_fraction") or [0.0]),
+        "gap": math.nan if has_nan_gap else max(column("logprob_diff_max"), default=None),
         "throughput": sum(column("tokens")) / seconds if seconds else None,
     }
-
-
-def _describe(group: Row) -> dict[str, Any]:
-    completions, rewards = (
-        value if isinstance(value := group.get(k), list) else [] for k in ("completions", "rewards")
-    )
-    return {
-        "step": group["step"],
-        "prompt": _text(group.get("prompt")),
-        "truth": None if group.get("ground_truth") is None else _text(group["ground_truth"]),
-        "completions": list(zip(rewards, map(_text, completions[:_MOST_COMPLETIONS]), strict=False)),
-    }
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list) and value and all(isinstance(message, dict) for message in value):
-        value = "\n\n".join(
-            f"{message.get('role')}: {show_value(message.get('content'))}" for message in value
-        )
-    text, half = show_value(value), _LONGEST_TEXT // 2
-    if len(text) <= _LONGEST_TEXT:
-        return text
-    return f"{text[:half]}\n[{len(text) - _LONGEST_TEXT:,} characters left out]\n{text[-half:]}"
 
 
 def _number(value: Any) -> str:

@@ -3,14 +3,14 @@
 import json
 import math
 import os
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from halfbyte._config.files import read_toml
 from halfbyte._errors import InputError
+from halfbyte._report.samples import ShownGroup, groups_by_step, show_value
 from halfbyte._report.seeded_paths import abstract_seeds
 from halfbyte._text import read_text
 from halfbyte._training.folder import RunFolder
@@ -19,7 +19,6 @@ Row = dict[str, Any]
 
 # Runs that differ only in these are repeats of one setting.
 _INCIDENTAL = ("run.", "log.", "rl.seed", "engine.threads")
-_GROUPS_AT_EACH_END = 2
 _MOST_IN_LABEL = 3
 
 
@@ -31,27 +30,28 @@ class Run:
 
     metrics: list[Row]
     evaluations: list[Row]
-    samples: list[Row]
-    """The first groups and the latest."""
-
+    samples: dict[int, list[ShownGroup]]
     is_finished: bool
 
     @classmethod
-    def read(cls, path: Path) -> "Run":
+    def read(cls, path: Path, whole_steps: Collection[int]) -> "Run":
         folder = RunFolder(path)
         sections = {name: keys for name, keys in read_toml(folder.config).items() if isinstance(keys, dict)}
         config = {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
         # A demo's folder holds its own model and data, whose paths would tell its seeds apart.
         home = f"{config.get('run.out') or path.absolute()}{os.sep}"
+        group, prompts = _count(config, "rl.group"), _count(config, "rl.prompts")
+        metrics = [_with_failed_share(row, prompts * group) for row in folder.metrics.rows()]
+        sampled = len(metrics) * min(_count(config, "log.samples"), prompts) * group
         return cls(
             path,
             {
                 key: value.removeprefix(home) if isinstance(value, str) else value
                 for key, value in config.items()
             },
-            list(folder.metrics.rows()),
+            metrics,
             list(folder.evaluations.rows()),
-            _both_ends(folder.samples.rows()),
+            groups_by_step(folder.samples.rows(), sampled, whole_steps),
             _has_finished(folder.summary),
         )
 
@@ -68,7 +68,7 @@ def points(rows: Iterable[Row], name: str) -> dict[int, float]:
     return {step: value for step, value in values if isinstance(value, int | float) and math.isfinite(value)}
 
 
-def find_settings(folders: Sequence[str]) -> list[Setting]:
+def find_settings(folders: Sequence[str], whole_steps: Collection[int] = ()) -> list[Setting]:
     """Each folder is a run's, or holds runs at any depth."""
     paths: dict[Path, Path] = {}
     try:
@@ -80,7 +80,7 @@ def find_settings(folders: Sequence[str]) -> list[Setting]:
                     f"{folder} holds no run (no config.toml); name the --out of `halfbyte train`"
                 )
             paths |= {path.resolve(): path for path in found}
-        runs = [Run.read(path) for path in paths.values()]
+        runs = [Run.read(path, whole_steps) for path in paths.values()]
     except OSError as error:
         raise InputError(
             f"{error.filename}: cannot read it: {error.strerror}; check its permissions"
@@ -143,17 +143,18 @@ def _follows_preset(config: dict[str, Any], key: str) -> bool:
     return bool(defaults.get(name) == config.get(key))
 
 
-def show_value(value: Any) -> str:
-    return value if isinstance(value, str) else _show(value)
-
-
 def _show(value: Any) -> str:
     return json.dumps(value, sort_keys=True, default=str, ensure_ascii=False)
 
 
-def _both_ends(rows: Iterator[Row]) -> list[Row]:
-    first = [row for _, row in zip(range(_GROUPS_AT_EACH_END), rows, strict=False)]
-    return first + list(deque(rows, maxlen=_GROUPS_AT_EACH_END))
+def _with_failed_share(row: Row, rollouts: int) -> Row:
+    """The first release recorded only the count."""
+    failed = row.get("rewards_failed")
+    return {"rewards_failed_fraction": failed / rollouts, **row} if isinstance(failed, int) else row
+
+
+def _count(config: dict[str, Any], key: str) -> int:
+    return value if isinstance(value := config.get(key), int) and value > 0 else 1
 
 
 def _has_finished(summary: Path) -> bool:
