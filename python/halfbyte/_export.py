@@ -78,7 +78,7 @@ def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int
             ends,
             files.rounding,
         )
-        files.complete(staged)
+        files.complete(staged, config.native["sampling"]["stop_token_ids"])
         SavedFolder(out).fill(staged)
         (out / RECORD).unlink()  # It is the user's now: no command writes here again.
 

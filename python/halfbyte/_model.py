@@ -104,7 +104,7 @@ class ModelFiles:
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, copy)
 
-    def complete(self, saved: Path) -> None:
+    def complete(self, saved: Path, stop_token_ids: Sequence[int]) -> None:
         """Adds to a folder that the engine saved what other programs need to run the model as we did."""
         self.copy_tokenizer(saved)
         path, config = saved / "generation_config.json", optional_json_object(saved / "config.json")
@@ -113,7 +113,7 @@ class ModelFiles:
         generation = optional_json_object(path) if path.exists() else tokens
         listed = generation.get("eos_token_id")
         own = list(self.tokenizer.eos_token_ids) if self.tokenizer else []
-        ends = listed_ids(config.get("eos_token_id") if listed is None else listed, own)
+        ends = listed_ids(config.get("eos_token_id") if listed is None else listed, own, list(stop_token_ids))
         if ends != listed_ids(listed):
             write_atomically(path, json.dumps(generation | {"eos_token_id": ends}, indent=2) + "\n")
 

@@ -164,6 +164,8 @@ def test_a_full_queue_refuses_until_its_clients_leave(server, stream):
         ("completions", {"prompt": "\ud800"}, 400, "surrogate"),
         ("completions", {"prompt": "a" * CONTEXT}, 400, "context_length_exceeded"),
         ("completions", {"prompt": "a", "max_tokens": CONTEXT}, 400, "context_length_exceeded"),
+        ("completions", {"prompt": "a" * 90_000}, 400, "far beyond the context"),
+        ("chat/completions", {"messages": [{"role": "\ud800", "content": "a"}]}, 400, "surrogate"),
         ("completions", {"prompt": "a" * 200_000}, 413, "--max-body-mb"),
         ("completions", {"prompt": ["a"] * 3, "n": 100}, 400, "queue"),
         ("completions", {"prompt": "a", "temperature": float("nan")}, 400, "temperature"),

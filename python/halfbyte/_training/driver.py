@@ -156,7 +156,7 @@ class _Driver:
         self._saver.settle(wait=True)
         is_finished = step == self._steps and not self._signals.received
         if is_finished and run.save_model:
-            notes = {**notes, "model": str(folder.save_model(self._engine, self._files))}
+            notes = {**notes, "model": str(folder.save_model(self._engine, self._files, self._config))}
         if not is_finished:
             saved = (
                 "saved, so --resume continues from there" if run.save_checkpoints and step else "not saved"

@@ -193,10 +193,10 @@ class RunFolder:
         for log in self._logs:
             log.sync()
 
-    def save_model(self, engine: AnyEngine, files: ModelFiles) -> Path:
+    def save_model(self, engine: AnyEngine, files: ModelFiles, config: Config) -> Path:
         with staging(self.model) as staged:
             engine.save_model(staged)
-            files.complete(staged)
+            files.complete(staged, config.native["sampling"]["stop_token_ids"])
             saved = SavedFolder(self.model, _MODEL_OF_0_1).replace(staged)
         if saved != self.model:
             _log.warning(f"{self.model} holds files that this run did not write, so the model is in {saved}")

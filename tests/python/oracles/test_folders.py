@@ -180,8 +180,9 @@ def test_what_is_saved_loads_wherever_its_source_did(tiny_model, tmp_path, monke
     (source / "additional_chat_templates").mkdir()
     for name, text in files.items():
         (source / name).write_text(text)
-    train(source, tmp_path / "run", steps=1)
-    export(tmp_path / "run/checkpoints/step-000001", "hf", tmp_path / "export")
+    stops = {"sampling.stop_token_ids": [10]}
+    train(source, tmp_path / "run", steps=1, set=stops)
+    export(tmp_path / "run/checkpoints/step-000001", "hf", tmp_path / "export", settings=stops)
 
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     for saved in (tmp_path / "run/model", tmp_path / "export"):
@@ -195,5 +196,5 @@ def test_what_is_saved_loads_wherever_its_source_did(tiny_model, tmp_path, monke
             tokenizer.apply_chat_template(chat, chat_template="grounded", tokenize=False)
             == "From the sources: Q"
         )
-        assert transformers.GenerationConfig.from_pretrained(saved).eos_token_id == [256]
+        assert transformers.GenerationConfig.from_pretrained(saved).eos_token_id == [256, 10]
         assert not (saved / "unrelated.py").exists()
