@@ -14,6 +14,7 @@
 namespace halfbyte {
 
 class Engine;
+class EngineLearner;
 
 /// A model that samples and scores token ids. One thread uses it at a time.
 class Policy {
@@ -43,21 +44,43 @@ class Policy {
   std::unique_ptr<Engine> engine_;
 };
 
-/// A policy with master weights and an optimizer.
+/// A policy with master weights and an optimizer. Any loss of the log-probs is `score`, its derivative,
+/// `backward` and `step`.
 class Learner : public Policy {
  public:
+  /// A folder that `save` wrote brings back its optimizer's state.
   static Learner load(const std::filesystem::path& folder, const Settings& settings);
   /// Random weights, for the text of a Hugging Face config.json.
   static Learner random(const std::string& config, std::uint64_t seed, const Settings& settings);
 
+  Learner(Learner&&) noexcept;
+  Learner& operator=(Learner&&) noexcept;
+  ~Learner();
+
+  /// A seed for `generate` that differs at each call, by a counter that `save` keeps.
+  std::int64_t next_seed();
+  /// Adds the gradient of -sum(weights * log-probs), with a weight for each token of each completion, and
+  /// returns the log-probs. Gradients add up across calls, and `generate` may come between.
+  std::vector<std::vector<float>> backward(std::span<const Tokens> prompts,
+                                           std::span<const Tokens> completions,
+                                           std::span<const std::vector<float>> weights,
+                                           double temperature = 1);
+  /// Clips the gradient, updates the weights and publishes them. Returns the norm before clipping; if that is
+  /// not finite, the gradient is dropped and no weight changes.
+  double step(double learning_rate);
   /// One supervised update. Returns the completions' mean negative log-prob before it.
   double supervise(std::span<const Tokens> prompts, std::span<const Tokens> completions,
                    double learning_rate);
-  /// Writes a Hugging Face folder that records its recipe.
+  /// Writes a Hugging Face folder that records its recipe, with the optimizer's state in a subfolder.
   void save(const std::filesystem::path& folder);
+  void save(const std::filesystem::path& folder, bool with_optimizer);
 
  private:
-  using Policy::Policy;
+  friend class Loop;
+
+  explicit Learner(std::unique_ptr<Engine> engine);
+
+  std::unique_ptr<EngineLearner> learner_;
 };
 
 }  // namespace halfbyte

@@ -134,6 +134,7 @@ void bind_settings(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_calibration(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_learner(nb::module_& module);
 void bind_loop(nb::module_& module);
 void bind_inspection(nb::module_& module);
 void bind_losses(nb::module_& module);

@@ -1,6 +1,7 @@
 #include "rl/loop.h"
 
 #include "bindings.h"
+#include "checkpoint/model_folder.h"
 #include "cluster/cluster.h"
 #include "rl/evaluation.h"
 
@@ -28,7 +29,44 @@ class SharedLoop {
   std::unique_ptr<EpisodeLoop> loop_;
 };
 
+/// It frees its teacher under the engine's lock.
+class SharedSupervision {
+ public:
+  SharedSupervision(const std::shared_ptr<SharedEngine>& shared,
+                    const std::optional<std::filesystem::path>& teacher)
+      : engine_(shared), supervision_(shared->use([&](Engine& engine) {
+          return std::make_unique<Supervision>(
+              engine, teacher ? std::optional(Origin::in_folder(*teacher)) : std::nullopt);
+        })) {}
+  SharedSupervision(const SharedSupervision&) = delete;
+  SharedSupervision& operator=(const SharedSupervision&) = delete;
+  ~SharedSupervision() {
+    engine_->run([&] { supervision_.reset(); });
+  }
+
+  const std::shared_ptr<SharedEngine>& engine() const { return engine_; }
+  const Supervision* get() const { return supervision_.get(); }
+
+  std::vector<double> evaluate(const std::vector<Demonstration>& demonstrations) {
+    return engine_->run([&] { return supervision_->evaluate(demonstrations); });
+  }
+
+ private:
+  std::shared_ptr<SharedEngine> engine_;
+  std::unique_ptr<Supervision> supervision_;
+};
+
+Index teacher_bytes(const std::filesystem::path& folder, const Settings& settings, const Capacity& capacity,
+                    int longest_prompt) {
+  return Supervision::measure(read_model_config(folder), settings, capacity, longest_prompt);
+}
+
 struct SharedRlLoop : SharedLoop {
+  SharedRlLoop(const SharedSupervision& supervision, const Curriculum& curriculum)
+      : SharedLoop(supervision.engine(), [&](Engine& engine) {
+          return std::make_unique<RlLoop>(engine, curriculum, supervision.get());
+        }) {}
+
   template <typename Host>
   SharedRlLoop(const std::shared_ptr<Shared<Host>>& shared, const Curriculum& curriculum)
       : SharedLoop(shared, [&](Host& host) { return std::make_unique<RlLoop>(host, curriculum); }) {}
@@ -104,11 +142,21 @@ void bind_loop(nb::module_& module) {
            "prompt"_a, "role"_a = 0)
       .def("extend", of_episodes<Ticket, int, const Tokens&>(&Episodes::extend), "ticket"_a, "sample"_a,
            "tokens"_a)
-      .def("finish", of_episodes<Ticket, int, double>(&Episodes::finish), "ticket"_a, "sample"_a, "reward"_a);
+      .def("finish", of_episodes<Ticket, int, double>(&Episodes::finish), "ticket"_a, "sample"_a, "reward"_a)
+      .def("demonstrate", of_episodes<Ticket, const std::vector<Demonstration>&>(&Episodes::demonstrate),
+           "ticket"_a, "demonstrations"_a);
+
+  nb::class_<SharedSupervision>(module, "Supervision", "src/rl/supervision.h describes the methods.")
+      .def(nb::init<std::shared_ptr<SharedEngine>, std::optional<std::filesystem::path>>(), "engine"_a,
+           "teacher"_a = nb::none())
+      .def_static("teacher_bytes", &teacher_bytes, "folder"_a, "settings"_a, "capacity"_a, "longest_prompt"_a)
+      .def("evaluate", &SharedSupervision::evaluate, "demonstrations"_a);
 
   using Folder = const std::filesystem::path&;
   nb::class_<SharedRlLoop, SharedLoop> loop(module, "Loop");
-  loop.def_prop_ro("steps_taken", of_rl_loop(&RlLoop::steps_taken))
+  loop.def(nb::init<const SharedSupervision&, const Curriculum&>(), "supervision"_a, "curriculum"_a,
+           nb::keep_alive<1, 2>())
+      .def_prop_ro("steps_taken", of_rl_loop(&RlLoop::steps_taken))
       .def_prop_ro("is_updating", of_rl_loop(&RlLoop::is_updating))
       .def("restart_clock", of_rl_loop(&RlLoop::restart_clock))
       .def("start_saving", of_rl_loop<Folder>(&RlLoop::start_saving))

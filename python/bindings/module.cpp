@@ -35,6 +35,7 @@ NB_MODULE(_core, module) {
   bind_quantize(module);
   bind_calibration(module);
   bind_engine(module);
+  bind_learner(module);
   bind_loop(module);
   bind_cluster(module);
   bind_inspection(module);

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from halfbyte._errors import InputError
 
-__all__ = ["InputError", "Policy", "quantize", "rewards", "train"]
+__all__ = ["InputError", "Learner", "Policy", "quantize", "rewards", "train"]
 
 if _TYPE_CHECKING:
     from halfbyte import rewards
+    from halfbyte._learner import Learner
     from halfbyte._policy import Policy
     from halfbyte._quantize import quantize
     from halfbyte._training.train import train
@@ -16,7 +17,7 @@ if _TYPE_CHECKING:
     __version__: str
 else:
     # Names load on first use, so that `halfbyte --help` and reward workers start quickly.
-    _HOMES = {"Policy": "_policy", "quantize": "_quantize", "train": "_training.train"}
+    _HOMES = {"Learner": "_learner", "Policy": "_policy", "quantize": "_quantize", "train": "_training.train"}
 
     def __getattr__(name: str) -> object:
         if name == "rewards":

@@ -3,7 +3,9 @@
 import json
 import logging
 import shutil
+from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -127,6 +129,7 @@ def describe(engine: AnyEngine) -> str:
 def token_ids(values: Any, name: str) -> list[int]:
     """Refuses what the engine's 32-bit ids cannot hold; the engine checks them against the vocabulary."""
     values = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(values, Sequence) and all(hasattr(v, "__index__") and abs(v) < 2**31 for v in values):
-        return [int(value) for value in values]
+    if isinstance(values, Sequence):
+        with suppress(TypeError, OverflowError):
+            return array("i", list(values)).tolist()
     raise InputError(f"{name} must be a list of token ids, not {values!r:.80}")

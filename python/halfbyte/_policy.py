@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from halfbyte._config import Config, Overrides, load_config, native_settings
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles, describe, token_ids
-from halfbyte._text import Prompt
+from halfbyte._text import Prompt, Tokenizer
 from halfbyte._text.prompts import checked_prompt, is_token_ids
 
 
@@ -33,10 +34,12 @@ class Completion:
 class Policy:
     """A model that samples and scores. Make one with `Policy.load`; threads may share it."""
 
+    _TRAINS = False
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._files = ModelFiles.find(config)
-        self._engine = self._files.open_engine(config, training=False)
+        self._engine = self._files.open_engine(config, training=self._TRAINS)
         self._has_token_texts = bool(config.native["sampling"]["stop"])
 
     @classmethod
@@ -59,7 +62,7 @@ class Policy:
         return cls(load_config(None, {"model": model, "recipe": recipe, "device": device}, set))
 
     def __repr__(self) -> str:
-        return f"<Policy {self._config.model.path}: {describe(self._engine)}>"
+        return f"<{type(self).__name__} {self._config.model.path}: {describe(self._engine)}>"
 
     def generate(
         self,
@@ -116,21 +119,34 @@ class Policy:
         return self._engine.score(self._encode(prompts), tokens, temperature)
 
     def _encode(self, prompts: Iterable[Prompt]) -> list[list[int]]:
-        checked = [_checked(prompt, index) for index, prompt in enumerate(_listed(prompts))]
-        if not all(map(is_token_ids, checked)):
-            data, tokenizer = self._config.data, self._files.need_tokenizer()
-            if not data.use_chat_template:
-                tokenizer = tokenizer.without_chat_template()
-            checked = tokenizer.encode_prompts(
-                checked, system=data.system_prompt, template_args=data.template_args
+        """A group's prompt, which is repeated in a row, is encoded once."""
+        # Equal messages may have their keys in another order, which templates show.
+        runs = [
+            list(run)
+            for _, run in groupby(checked_prompts(prompts), lambda p: p if is_token_ids(p) else repr(p))
+        ]
+        distinct = [run[0] for run in runs]
+        if not all(map(is_token_ids, distinct)):
+            data = self._config.data
+            distinct = self._tokenizer().encode_prompts(
+                distinct, system=data.system_prompt, template_args=data.template_args
             )
-        return [token_ids(prompt, f"prompt {index}") for index, prompt in enumerate(checked)]
+        encoded: list[list[int]] = []
+        for prompt, run in zip(distinct, runs, strict=True):
+            encoded += [token_ids(prompt, f"prompt {len(encoded)}")] * len(run)
+        return encoded
+
+    def _tokenizer(self) -> Tokenizer:
+        tokenizer = self._files.need_tokenizer()
+        return tokenizer if self._config.data.use_chat_template else tokenizer.without_chat_template()
 
 
-def _listed(prompts: Any) -> list[Any]:
+def checked_prompts(prompts: Any) -> list[Any]:
     """A single prompt, given without a list around it, counts as a list of one."""
     listed = [prompts] if isinstance(prompts, str) else list(prompts)
-    return [listed] if listed and isinstance(listed[0], Mapping | int | np.integer) else listed
+    if listed and isinstance(listed[0], Mapping | int | np.integer):
+        listed = [listed]
+    return [_checked(prompt, index) for index, prompt in enumerate(listed)]
 
 
 def _checked(prompt: Any, index: int) -> Any:

@@ -1,11 +1,15 @@
 #include "halfbyte/loop.h"
 
+#include "core/check.h"
 #include "rl/loop.h"
 
 namespace halfbyte {
 
-Loop::Loop(Learner& learner, const Curriculum& curriculum)
-    : loop_(std::make_unique<RlLoop>(*learner.engine_, curriculum)) {}
+Loop::Loop(Learner& learner, const Curriculum& curriculum) {
+  require(!learner.learner_->has_gradient(),
+          "the learner has a gradient waiting; call step before a loop begins");
+  loop_ = std::make_unique<RlLoop>(*learner.engine_, curriculum);
+}
 
 Loop::~Loop() = default;
 

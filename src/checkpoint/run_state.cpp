@@ -15,7 +15,6 @@
 namespace halfbyte {
 namespace {
 
-constexpr const char* kManifest = "manifest.json";
 /// A checkpoint of one part is written as version 1, which is all that it needs.
 constexpr int kManifestVersion = 2;
 
@@ -98,17 +97,17 @@ void write_manifest(const std::filesystem::path& folder, const Json& tensors, co
   Json manifest = {
       {"format_version", has_parts ? kManifestVersion : 1}, {"progress", progress}, {"tensors", tensors}};
   manifest["checksum"] = checksum_of(manifest);
-  write_text(folder / kManifest, manifest.dump(1) + "\n");
+  write_text(folder / kStateManifest, manifest.dump(1) + "\n");
 }
 
 Json read_progress(const std::filesystem::path& folder) {
-  return read_manifest(folder / kManifest).at("progress");
+  return read_manifest(folder / kStateManifest).at("progress");
 }
 
 void StateWriter::start(const std::filesystem::path& folder, Backend& backend,
                         const std::vector<Arena::Buffer>& buffers, const Json& progress) {
   is_done(true);
-  std::filesystem::remove(folder / kManifest);
+  std::filesystem::remove(folder / kStateManifest);
   Index total = 0;
   for (const Arena::Buffer& buffer : buffers) total += buffer.tensor.bytes();
   if (2 * total > open_cpu_backend({.threads = 1})->free_bytes()) {
@@ -136,11 +135,16 @@ bool StateWriter::is_done(bool wait) {
 }
 
 bool SavedState::is_in(const std::filesystem::path& folder) {
-  return std::filesystem::exists(folder / kManifest) && std::filesystem::exists(part_path(folder, 0));
+  return std::filesystem::exists(folder / kStateManifest) && std::filesystem::exists(part_path(folder, 0));
+}
+
+void SavedState::discard(const std::filesystem::path& folder) {
+  std::filesystem::remove(folder / kStateManifest);
+  std::filesystem::remove(part_path(folder, 0));
 }
 
 SavedState::SavedState(const std::filesystem::path& folder, const std::vector<Arena::Buffer>& wanted)
-    : manifest_(read_manifest(folder / kManifest)) {
+    : manifest_(read_manifest(folder / kStateManifest)) {
   std::set<std::string> parameters;
   for (const Arena::Buffer& buffer : wanted) parameters.insert(parameter_of(buffer.name));
   parts_.try_emplace(0, part_path(folder, 0));

@@ -14,6 +14,8 @@
 
 namespace halfbyte {
 
+inline constexpr const char* kStateManifest = "manifest.json";
+
 /// Writes one checkpoint at a time.
 class StateWriter {
  public:
@@ -41,6 +43,8 @@ Json read_progress(const std::filesystem::path& folder);
 class SavedState : public WeightSource {
  public:
   static bool is_in(const std::filesystem::path& folder);
+  /// Deletes the files of a checkpoint that has one part.
+  static void discard(const std::filesystem::path& folder);
 
   /// Checks the manifest, and every tensor against its checksum: or, given `wanted`, only their parameters'.
   explicit SavedState(const std::filesystem::path& folder, const std::vector<Arena::Buffer>& wanted = {});

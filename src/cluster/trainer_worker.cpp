@@ -81,7 +81,7 @@ Outcome TrainerWorker::run(const task::Open& open) {
 }
 
 Outcome TrainerWorker::run(const task::Resume& resume) {
-  trainer_->restore(resume.folder, resume.version, resume.optimizer_updates);
+  trainer_->learner().restore(resume.folder, resume.version, resume.optimizer_updates);
   reset_sender();
   return {};
 }

@@ -37,6 +37,14 @@ void Episodes::abandon(Ticket ticket) {
   });
 }
 
+void Episodes::demonstrate(Ticket ticket, const std::vector<Demonstration>& demonstrations) {
+  if (!open_groups_.contains(ticket)) return;
+  Group group{ticket, {}};
+  for (const Demonstration& each : demonstrations) group.episodes.push_back({rollout_of(each, config_)});
+  abandon(ticket);
+  finished_.push_back(std::move(group));
+}
+
 void Episodes::mark_begun(OpenGroup& open) {
   if (!std::exchange(open.has_begun, true)) --unbegun_;
 }

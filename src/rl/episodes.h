@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "rl/group.h"
+#include "rl/supervision.h"
 #include "sampler/source.h"
 
 namespace halfbyte {
@@ -29,6 +30,8 @@ class Episodes {
   void begin(Ticket ticket, int sample, const Tokens& prompt, int role);
   bool extend(Ticket ticket, int sample, const Tokens& tokens);
   void finish(Ticket ticket, int sample, double reward);
+  /// In place of all those: the group is these, however many, and nothing is sampled.
+  void demonstrate(Ticket ticket, const std::vector<Demonstration>& demonstrations);
 
   /// Samples until a turn ends, or for a few milliseconds. Sets `turns` and `idle`; returns the tokens drawn.
   Index sample(Events& events);

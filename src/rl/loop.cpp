@@ -27,8 +27,8 @@ Curriculum checked(Curriculum curriculum) {
 
 }  // namespace
 
-RlLoop::RlLoop(Engine& engine, const Curriculum& curriculum)
-    : RlLoop(local_workers(engine, checked(curriculum).longest_prompt), nullptr, curriculum) {}
+RlLoop::RlLoop(Engine& engine, const Curriculum& curriculum, const Supervision* supervision)
+    : RlLoop(local_workers(engine, checked(curriculum).longest_prompt, supervision), nullptr, curriculum) {}
 
 RlLoop::RlLoop(std::unique_ptr<Workers> owned, Workers* borrowed, const Curriculum& curriculum)
     : owned_(std::move(owned)),

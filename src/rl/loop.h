@@ -14,7 +14,8 @@ namespace halfbyte {
 /// during an update as far as the staleness bound allows, and `idle` may also mean that a reply is due.
 class RlLoop final : public EpisodeLoop {
  public:
-  RlLoop(Engine& engine, const Curriculum& curriculum);
+  /// With `supervision`, which must outlive it, it is the loop of SFT or distillation.
+  RlLoop(Engine& engine, const Curriculum& curriculum, const Supervision* supervision = nullptr);
   /// The workers must be fresh, and outlive the loop.
   RlLoop(Workers& workers, const Curriculum& curriculum) : RlLoop(nullptr, &workers, curriculum) {}
 

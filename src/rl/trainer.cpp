@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "checkpoint/run_state.h"
+#include "sampler/sequence.h"
 #include "settings/checks.h"
 
 namespace halfbyte {
@@ -31,6 +31,17 @@ struct Trainer::Item {
             reference.empty() ? std::nullopt : std::optional<double>(reference[index])};
   }
 
+  /// `is_checkable` says whether the scores should equal the sampler's.
+  void report_to(StepReport& report, const Scores& scores, bool is_checkable, const auto& loss_of) const {
+    for (std::size_t token = 0; token < rollout->records.size(); ++token) {
+      TokenRecord record = rollout->records[token];
+      if (!record.in_loss) continue;
+      if (!is_checkable) record.context_version = kUncheckable;
+      report.add_token(record, log_probs(token, scores.log_probs[token]), loss_of(token), share);
+      report.add_entropy(scores.entropies[token]);
+    }
+  }
+
   static std::vector<const Rollout*> rollouts_of(std::span<const Item> items) {
     std::vector<const Rollout*> rollouts;
     for (const Item& item : items) rollouts.push_back(item.rollout);
@@ -48,8 +59,10 @@ Index longest_rollout(const Settings& settings, const ModelConfig& config, int l
   return std::min<Index>(Index{longest_prompt} + settings.sampling.max_tokens, config.max_positions);
 }
 
-Trainer::Trainer(Engine& engine, int longest_prompt)
+Trainer::Trainer(Engine& engine, int longest_prompt, const Supervision* supervision)
     : engine_(engine),
+      learner_(engine),
+      supervision_(supervision),
       algorithm_(engine.settings().algorithm),
       temperature_(engine.settings().sampling.temperature) {
   if (algorithm_.kl_beta > 0 || algorithm_.log_kl) reference_ = std::make_unique<Reference>(engine);
@@ -75,26 +88,22 @@ StepReport Trainer::step(const TrainTask& task) {
   for (const Responses& responses : task.updates) {
     Items& items = batch.emplace_back();
     for (const auto& [rollout, advantage, share] : responses) items.push_back({&rollout, {advantage}, share});
-    score_ahead(items, batch.size() == 1);
+    if (supervision_ == nullptr) score_ahead(items, batch.size() == 1);
   }
   for (Items& items : batch) {
-    if (algorithm_.surrogate == Surrogate::kSequenceClip) set_response_terms(items, &items == &batch.front());
-    accumulate(items, report);
-    const double norm = engine_.optimizer().step(task.learning_rate);
+    if (supervision_ != nullptr) {
+      supervise(items, report);
+    } else {
+      if (algorithm_.surrogate == Surrogate::kSequenceClip)
+        set_response_terms(items, &items == &batch.front());
+      reinforce(items, report);
+    }
+    const double norm = learner_.update(task.learning_rate);
     if (task.reports_norms) report.add_update(norm);
   }
   engine_.set_version(task.version + 1);
   report.add_expert_load(engine_.scorer().expert_load());
   return report;
-}
-
-void Trainer::restore(const std::filesystem::path& folder, Version version, Index optimizer_updates) {
-  Optimizer& optimizer = engine_.optimizer();
-  const std::vector<Arena::Buffer> state = optimizer.state();
-  SavedState(folder, state).restore(engine_.backend(), state);
-  optimizer.set_updates(optimizer_updates);
-  optimizer.publish_all();
-  engine_.set_version(version);
 }
 
 /// Takes the log-probs that must be known before the weights move. The first update needs no pass of its own,
@@ -130,33 +139,35 @@ void Trainer::set_response_terms(Items& items, bool is_first) const {
 }
 
 /// Responses with no gradient go forward only, which still checks their log-probs.
-void Trainer::accumulate(Items& items, StepReport& report) const {
-  const auto silent = std::ranges::stable_partition(
-      items, [&](const Item& item) { return has_gradient(item.terms.advantage, algorithm_); });
-  const std::span<const Item> active(items.begin(), silent.begin());
+void Trainer::reinforce(const Items& items, StepReport& report) {
   const auto loss_of = [&](const Item& item, std::size_t token, float log_prob) {
     return token_loss(algorithm_, item.terms, item.log_probs(token, log_prob));
   };
-  const auto record = [&](std::span<const Item> scored, const std::vector<Scores>& scores) {
-    for (std::size_t index = 0; index < scored.size(); ++index) {
-      const Item& item = scored[index];
-      for (std::size_t token = 0; token < item.rollout->records.size(); ++token) {
-        const TokenRecord& token_record = item.rollout->records[token];
-        if (!token_record.in_loss) continue;
-        const float log_prob = scores[index].log_probs[token];
-        report.add_token(token_record, item.log_probs(token, log_prob), loss_of(item, token, log_prob),
-                         item.share);
-        report.add_entropy(scores[index].entropies[token]);
-      }
-    }
+  std::vector<bool> goes_back;
+  for (const Item& item : items) goes_back.push_back(has_gradient(item.terms.advantage, algorithm_));
+  const std::vector<Scores> scores = learner_.backward(
+      Item::rollouts_of(items), goes_back, temperature_, [&](const Target& target, float log_prob) {
+        const Item& item = items[target.rollout];
+        return static_cast<float>(item.share * loss_of(item, target.index, log_prob).gradient);
+      });
+  for (std::size_t index = 0; index < items.size(); ++index) {
+    items[index].report_to(report, scores[index], true, [&](std::size_t token) {
+      return loss_of(items[index], token, scores[index].log_probs[token]);
+    });
+  }
+}
+
+/// These losses are at temperature 1, whatever the sampler's was.
+void Trainer::supervise(const Items& items, StepReport& report) {
+  const auto gradient = [&](const Target& target, float /*value*/) {
+    return static_cast<float>(items[target.rollout].share) * supervision_->slope();
   };
-  Scorer& scorer = engine_.scorer();
-  record(silent, scorer.score(Item::rollouts_of(silent), temperature_));
-  record(active, scorer.accumulate(
-                     Item::rollouts_of(active), temperature_, [&](const Target& target, float log_prob) {
-                       const Item& item = active[target.rollout];
-                       return static_cast<float>(item.share * loss_of(item, target.index, log_prob).gradient);
-                     }));
+  const std::vector<Scores> scores = learner_.backward(
+      Item::rollouts_of(items), std::vector(items.size(), true), 1, gradient, supervision_->teacher());
+  for (std::size_t index = 0; index < items.size(); ++index) {
+    items[index].report_to(report, scores[index], temperature_ == 0 || temperature_ == 1,
+                           [&](std::size_t token) { return supervision_->loss(scores[index], token); });
+  }
 }
 
 }  // namespace halfbyte

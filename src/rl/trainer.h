@@ -3,9 +3,10 @@
 #include <memory>
 #include <optional>
 
-#include "engine/engine.h"
+#include "engine/learner.h"
 #include "rl/responses.h"
 #include "rl/step_report.h"
+#include "rl/supervision.h"
 
 namespace halfbyte {
 
@@ -25,13 +26,13 @@ Index longest_rollout(const Settings& settings, const ModelConfig& config, int l
 /// Turns batches of responses into new weights. It knows nothing of samplers.
 class Trainer {
  public:
-  /// The engine's weights as they are now become the KL reference, if the algorithm has one.
-  Trainer(Engine& engine, int longest_prompt);
+  /// The engine's weights as they are now become the KL reference, if the algorithm has one. With
+  /// `supervision`, which must outlive it, that is the loss, and advantages play no part.
+  Trainer(Engine& engine, int longest_prompt, const Supervision* supervision = nullptr);
   ~Trainer();
 
   StepReport step(const TrainTask& task);
-  /// Takes the masters and moments of a checkpoint, and publishes them.
-  void restore(const std::filesystem::path& folder, Version version, Index optimizer_updates);
+  EngineLearner& learner() { return learner_; }
 
  private:
   struct Reference;
@@ -40,9 +41,12 @@ class Trainer {
 
   void score_ahead(Items& items, bool is_first) const;
   void set_response_terms(Items& items, bool is_first) const;
-  void accumulate(Items& items, StepReport& report) const;
+  void reinforce(const Items& items, StepReport& report);
+  void supervise(const Items& items, StepReport& report);
 
   Engine& engine_;
+  EngineLearner learner_;
+  const Supervision* supervision_;
   const Algorithm& algorithm_;
   double temperature_;
   std::unique_ptr<Reference> reference_;

@@ -1,6 +1,5 @@
 #include "rl/workers.h"
 
-#include "checkpoint/run_state.h"
 #include "core/check.h"
 
 namespace halfbyte {
@@ -8,7 +7,8 @@ namespace {
 
 class LocalWorkers final : public Workers {
  public:
-  LocalWorkers(Engine& engine, int longest_prompt) : engine_(engine), trainer_(engine, longest_prompt) {
+  LocalWorkers(Engine& engine, int longest_prompt, const Supervision* supervision)
+      : engine_(engine), trainer_(engine, longest_prompt, supervision) {
     if (settings().algorithm.replay_routes) engine.sampler().record_routes();
     engine.optimizer().restart();
     engine.set_version(0);
@@ -37,14 +37,13 @@ class LocalWorkers final : public Workers {
   }
 
   void start_saving(const std::filesystem::path& folder, Json progress) override {
-    progress["optimizer_updates"] = engine_.optimizer().updates();
-    writer_.start(folder, engine_.backend(), engine_.optimizer().state(), progress);
+    trainer_.learner().start_saving(folder, std::move(progress));
   }
 
-  bool is_saved(bool wait) override { return writer_.is_done(wait); }
+  bool is_saved(bool wait) override { return trainer_.learner().is_saved(wait); }
 
   void resume(const std::filesystem::path& folder, Version version, Index optimizer_updates) override {
-    trainer_.restore(folder, version, optimizer_updates);
+    trainer_.learner().restore(folder, version, optimizer_updates);
     sync_weights();
   }
 
@@ -55,13 +54,12 @@ class LocalWorkers final : public Workers {
   Trainer trainer_;
   std::optional<StepResult> result_;
   Index preemptions_before_ = 0;
-  StateWriter writer_;
 };
 
 }  // namespace
 
-std::unique_ptr<Workers> local_workers(Engine& engine, int longest_prompt) {
-  return std::make_unique<LocalWorkers>(engine, longest_prompt);
+std::unique_ptr<Workers> local_workers(Engine& engine, int longest_prompt, const Supervision* supervision) {
+  return std::make_unique<LocalWorkers>(engine, longest_prompt, supervision);
 }
 
 }  // namespace halfbyte

@@ -51,6 +51,6 @@ class Workers {
 
 /// Colocated workers: the engine samples and trains in turn. Its weights become version 0, with fresh
 /// moments.
-std::unique_ptr<Workers> local_workers(Engine& engine, int longest_prompt);
+std::unique_ptr<Workers> local_workers(Engine& engine, int longest_prompt, const Supervision* supervision);
 
 }  // namespace halfbyte

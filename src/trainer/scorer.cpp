@@ -92,21 +92,24 @@ std::size_t Scorer::first_batch(Rollouts rollouts) const {
   return rollouts.size();
 }
 
-std::vector<Scores> Scorer::score(Rollouts rollouts, double temperature, const LogitsObserver& observe) {
-  return run(rollouts, temperature, nullptr, observe);
+std::vector<Scores> Scorer::score(Rollouts rollouts, double temperature, const LogitsObserver& observe,
+                                  Teacher* teacher) {
+  return run(rollouts, temperature, nullptr, observe, teacher);
 }
 
-std::vector<Scores> Scorer::accumulate(Rollouts rollouts, double temperature, const TokenGradient& gradient) {
+std::vector<Scores> Scorer::accumulate(Rollouts rollouts, double temperature, const TokenGradient& gradient,
+                                       Teacher* teacher) {
   ensure(!gradients_.empty(), "this scorer has nowhere to put gradients");
-  return run(rollouts, temperature, &gradient);
+  return run(rollouts, temperature, &gradient, {}, teacher);
 }
 
 std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const TokenGradient* gradient,
-                                const LogitsObserver& observe) {
+                                const LogitsObserver& observe, Teacher* teacher) {
+  ensure(teacher == nullptr || temperature == 1, "the KL to a teacher is at temperature 1");
   std::vector<Scores> scores;
   for (const Rollout* rollout : rollouts) {
-    scores.push_back(
-        {std::vector<float>(rollout->records.size()), std::vector<float>(rollout->records.size())});
+    const std::vector<float> zeros(rollout->records.size());
+    scores.push_back({zeros, zeros, teacher == nullptr ? std::vector<float>() : zeros});
   }
   const std::vector<MicroBatch> batches =
       pack(rollouts, settings_.micro_batch_tokens, replays_routes_ ? model_.config.routes_per_token() : 0);
@@ -118,6 +121,10 @@ std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const Tok
   for (const MicroBatch& micro : batches) {
     if (micro.targets.empty()) continue;
     if (replays_routes_) upload_routes(micro);
+    if (teacher != nullptr) {
+      teacher->reserve(buffers_.activations.sizes.rows, buffers_.head.logits.rows);
+      teacher->run(micro.batch);
+    }
     const Index rows = std::ssize(micro.batch.tokens);
     const BackwardPass pass{
         {backend_, model_, weights_, buffers_.activations,
@@ -130,7 +137,7 @@ std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const Tok
     latest_rows_ = rows;
     forward(pass);
     if (gradient != nullptr) backend_.zero(pass.d_normed.data, pass.d_normed.bytes());
-    run_head(pass, micro, rollouts, static_cast<float>(temperature), gradient, observe, scores);
+    run_head(pass, micro, rollouts, static_cast<float>(temperature), gradient, observe, teacher, scores);
     if (gradient != nullptr) run_backward(pass, micro.batch);
   }
   return scores;
@@ -138,11 +145,12 @@ std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const Tok
 
 /// Each chunk goes forward, through the loss and back at once, so no logit is kept or computed twice.
 void Scorer::run_head(const BackwardPass& pass, const MicroBatch& micro, Rollouts rollouts, float temperature,
-                      const TokenGradient* gradient, const LogitsObserver& observe,
+                      const TokenGradient* gradient, const LogitsObserver& observe, Teacher* teacher,
                       std::vector<Scores>& scores) {
   const HeadBuffers& head = buffers_.head;
   std::vector<HeadQuery> queries;
   std::vector<HeadResult> results;
+  std::vector<float> kls;
   std::vector<float> d_log_probs;
   for (Index first = 0; first < std::ssize(micro.targets); first += head.logits.rows) {
     const Index count = std::min(head.logits.rows, std::ssize(micro.targets) - first);
@@ -157,17 +165,24 @@ void Scorer::run_head(const BackwardPass& pass, const MicroBatch& micro, Rollout
     head_forward(pass, head, rows, model_.config.vocabulary);
     results.resize(count);
     download<HeadResult>(backend_, results, head.results);
+    if (teacher != nullptr) kls = teacher->compare(pass, head, rows);
     d_log_probs.clear();
     for (Index row = 0; row < count; ++row) {
       const Target& target = targets[row];
       scores[target.rollout].log_probs[target.index] = results[row].log_prob;
       scores[target.rollout].entropies[target.index] = results[row].entropy;
       if (observe) observe(target, results[row], head.logits.slice(row, 1));
-      if (gradient != nullptr) d_log_probs.push_back((*gradient)(target, results[row].log_prob));
+      if (teacher != nullptr) scores[target.rollout].kls[target.index] = kls[row];
+      if (gradient == nullptr) continue;
+      d_log_probs.push_back((*gradient)(target, teacher != nullptr ? kls[row] : results[row].log_prob));
     }
     if (gradient == nullptr) continue;
     upload<float>(backend_, head.d_log_prob.data, d_log_probs);
-    head_backward(pass, head, rows);
+    if (teacher != nullptr) {
+      teacher->head_backward(pass, head, rows);
+    } else {
+      head_backward(pass, head, rows);
+    }
   }
 }
 

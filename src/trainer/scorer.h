@@ -6,6 +6,7 @@
 
 #include "model/transformer.h"
 #include "trainer/packing.h"
+#include "trainer/teacher.h"
 
 namespace halfbyte {
 
@@ -13,9 +14,11 @@ namespace halfbyte {
 struct Scores {
   std::vector<float> log_probs;
   std::vector<float> entropies;
+  std::vector<float> kls;  ///< To the teacher. Empty without one.
 };
 
-/// The loss's derivative with respect to one token's log-prob, given that log-prob.
+/// The loss's derivative with respect to one token's log-prob, given that log-prob. Beside a teacher, the
+/// KL to it takes the log-prob's place.
 using TokenGradient = std::function<float(const Target& target, float log_prob)>;
 
 /// Sees a token's result, and its row of logits in the back end's memory.
@@ -47,9 +50,11 @@ class Scorer {
   /// How many of the leading rollouts are about one micro-batch's work: at least one, if there is any.
   std::size_t first_batch(Rollouts rollouts) const;
 
-  std::vector<Scores> score(Rollouts rollouts, double temperature, const LogitsObserver& observe = {});
+  std::vector<Scores> score(Rollouts rollouts, double temperature, const LogitsObserver& observe = {},
+                            Teacher* teacher = nullptr);
   /// As `score`, and adds the loss's gradient to the parameters'.
-  std::vector<Scores> accumulate(Rollouts rollouts, double temperature, const TokenGradient& gradient);
+  std::vector<Scores> accumulate(Rollouts rollouts, double temperature, const TokenGradient& gradient,
+                                 Teacher* teacher = nullptr);
 
   /// In the latest micro-batch, each layer's busiest expert's rows over the mean, averaged over the layers.
   /// It is 1 for perfect balance, and NaN for a dense model.
@@ -72,9 +77,10 @@ class Scorer {
   };
 
   std::vector<Scores> run(Rollouts rollouts, double temperature, const TokenGradient* gradient,
-                          const LogitsObserver& observe = {});
+                          const LogitsObserver& observe, Teacher* teacher);
   void run_head(const BackwardPass& pass, const MicroBatch& micro, Rollouts rollouts, float temperature,
-                const TokenGradient* gradient, const LogitsObserver& observe, std::vector<Scores>& scores);
+                const TokenGradient* gradient, const LogitsObserver& observe, Teacher* teacher,
+                std::vector<Scores>& scores);
   void run_backward(const BackwardPass& pass, const Batch& batch);
   void upload_routes(const MicroBatch& micro);
 

@@ -1,6 +1,7 @@
 """Small models and runs for the tests. Reward workers import this module, so it imports little itself."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,24 @@ def train(model, out, **flags):
     """A small run. Returns its metrics."""
     hb.train(model=model, out=out, **{"data": PROMPTS, "reward": low_tokens, **SMALL_RUN, **flags})
     return read_rows(out / "metrics.jsonl")
+
+
+def supervise(method, model, out, *, resume=False, set=(), **flags):
+    """`halfbyte sft` or `halfbyte distill`, in this process. Returns its metrics."""
+    from halfbyte._training.train import launch
+
+    launch(method, None, {"model": model, "out": out, "device": "cpu", **flags}, set, resume)
+    return read_rows(out / "metrics.jsonl")
+
+
+def with_template(model, folder, template, end="<|endoftext|>"):
+    """A copy of a model's folder with a chat template, whose turns end with the special token `end`."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    (folder / "chat_template.jinja").write_text(template)
+    tokens = {"bos_token": "<|endoftext|>", "eos_token": end, "additional_special_tokens": [end]}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **tokens}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def halfbyte(*arguments, **options):

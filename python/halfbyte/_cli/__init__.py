@@ -11,7 +11,20 @@ from halfbyte._console import printed_logs, say
 from halfbyte._interrupts import watched_interrupts
 
 # Each names a module of this package that has a function `command`.
-_COMMANDS = ("demo", "train", "generate", "eval", "plan", "export", "serve", "audit", "report", "simulate")
+_COMMANDS = (
+    "demo",
+    "train",
+    "sft",
+    "distill",
+    "generate",
+    "eval",
+    "plan",
+    "export",
+    "serve",
+    "audit",
+    "report",
+    "simulate",
+)
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None

@@ -39,6 +39,11 @@ Seed = Annotated[int | None, option("--seed", "N", "Decides every random choice.
 MaxStaleness = Annotated[
     int | None, option("--max-staleness", "N", "How many updates old a trained token may be. Default: 0.")
 ]
+Epochs = Annotated[float | None, option("--epochs", "X", "In place of --steps: passes over the data.")]
+SaveEvery = Annotated[
+    int | None, option("--save-every", "N", "Save every N steps, as well as every 15 minutes.")
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
 Out = Annotated[str | None, option("--out", "DIR", "The run's folder. Default: a new one under runs/.")]
 Set = Annotated[list[str] | None, option("--set", "SECTION.KEY=VALUE", "Any other setting; may be repeated.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

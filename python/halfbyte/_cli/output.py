@@ -25,11 +25,27 @@ def print_table(lines: Iterable[Sequence[str]], aligns: str = "<", indent: str =
         print(indent + "  ".join(map(format, line, forms)).rstrip())
 
 
-def print_summary(summary: Mapping[str, Any], measure: str = "Held-out reward") -> None:
+def run_and_print(
+    method: str, *, config: str | None, set: list[str] | None, resume: bool, json: bool, **flags: Any
+) -> None:
+    """What `train`, `sft` and `distill` do with their flags."""
+    from halfbyte._console import diverted_output
+    from halfbyte._training.train import launch
+
+    with diverted_output():
+        summary = launch(method, config, flags, set or (), resume)
+    if json:
+        print_json(summary)
+    else:
+        print_summary(summary)
+
+
+def print_summary(summary: Mapping[str, Any], held_out: str = "") -> None:
+    measure = "reward" if "reward_first" in summary else "loss"
     fields = {"Steps": f"{summary['steps']:,} in {summary['seconds']:,.0f} s, under {summary['recipe']}"}
     for label, before, after in (
-        ("Training reward", summary["reward_first"], summary["reward_last"]),
-        (measure, summary["eval_before"], summary["eval_after"]),
+        (f"Training {measure}", summary[f"{measure}_first"], summary[f"{measure}_last"]),
+        (held_out or f"Held-out {measure}", summary["eval_before"], summary["eval_after"]),
     ):
         if before is not None and after is not None:
             fields[label] = f"{before:.3f} before, {after:.3f} after"
@@ -38,7 +54,7 @@ def print_summary(summary: Mapping[str, Any], measure: str = "Held-out reward") 
     }
     if len(parts) > 1:
         fields |= {name: f"{value:.3f} after" for name, value in parts.items()}
-    if summary["rewards_failed"]:
+    if summary.get("rewards_failed"):
         share = summary["rewards_failed_fraction"]
         fields["Failed rewards"] = (
             f"{summary['rewards_failed']:,} ({share:.1%}), left out of the training reward"
@@ -46,5 +62,9 @@ def print_summary(summary: Mapping[str, Any], measure: str = "Held-out reward") 
     if summary["logprob_diff_max"] is not None:
         gap, checked = summary["logprob_diff_max"], summary["tokens_checked"]
         fields["Log-prob gap"] = f"{gap:.3g} at most, between sampler and trainer, over {checked:,} tokens"
+    if summary.get("rows_too_long"):
+        fields["Too long"] = f"{summary['rows_too_long']:,} of the rows, which were left out"
+    if "best" in summary:
+        fields["Best"] = f"{summary['best']}, at {summary['eval_best']:.3f}"
     fields["Model" if summary["model"] else "Run"] = summary["model"] or summary["out"]
     print_fields(fields)

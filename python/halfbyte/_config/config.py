@@ -92,6 +92,11 @@ class Config:
             sections["eval"] |= {key: sections[source][key] for key in keys} | self._given_for_eval(keys)
         return sections
 
+    def with_native(self, section: str, **values: Any) -> "Config":
+        """With other values in one of the engine's sections."""
+        settings = native_settings(self.native | {section: self.native[section] | values})
+        return replace(self, settings=settings, native=json.loads(settings.to_json()))
+
     def eval_data(self) -> DataSettings:
         own = self._given_for_eval(_EVAL_FROM_DATA)
         sources = self.data.source, self.eval.source

@@ -19,6 +19,7 @@ from halfbyte._text import read_text
 _PYTHON_OBJECT = "<given from Python: "
 _PATHS: tuple[str, ...] = (
     "model.path",
+    "model.teacher",
     "data.source",
     "eval.source",
     "reward.function",

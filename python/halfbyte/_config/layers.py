@@ -22,6 +22,7 @@ Layer = dict[str, Any]
 
 FLAGS = {
     "model": "model.path",
+    "teacher": "model.teacher",
     "data": "data.source",
     "reward": "reward.function",
     "environment": "environment.factory",
@@ -30,6 +31,7 @@ FLAGS = {
     "recipe": "recipe.preset",
     "device": "engine.device",
     "steps": "rl.steps",
+    "epochs": "run.epochs",
     "prompts": "rl.prompts",
     "group": "rl.group",
     "max_tokens": "sampling.max_tokens",
@@ -96,9 +98,11 @@ def build_config(layers: Sequence[Layer]) -> Config:
 
 
 def merge(layers: Sequence[Layer]) -> Sections:
-    """A layer that names a preset starts that section afresh."""
+    """A layer that names a preset starts that section afresh, and one that counts in steps forgets epochs."""
     sections: Sections = {}
     for layer in layers:
+        if "rl.steps" in layer:
+            sections.get("run", {}).pop("epochs", None)
         for key in layer:
             if key.endswith(".preset") and key.count(".") == 1:
                 sections.pop(key.partition(".")[0], None)

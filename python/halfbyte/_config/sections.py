@@ -13,12 +13,16 @@ _MOST = 2**30
 _Count = Annotated[int, Meta(ge=0, le=_MOST)]
 _Several = Annotated[int, Meta(ge=1, le=4096)]
 
+COMMANDS = {"rl": "train", "sft": "sft", "distill": "distill"}
+"""The command of each `run.method`."""
+
 
 @dataclass(frozen=True)
 class ModelSettings:
     path: str | os.PathLike[str] = ""
     revision: str = ""
     random_weights: bool = False
+    teacher: str | os.PathLike[str] = ""
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,23 @@ class EnvironmentSettings:
 @dataclass(frozen=True)
 class RunSettings:
     out: str | os.PathLike[str] = ""
+    method: str = "rl"
+    epochs: Annotated[float, Meta(ge=0, le=_MOST)] = 0
     save_checkpoints: bool = True
     save_every: _Count = 0
     save_minutes: Annotated[float, Meta(ge=0, le=_MOST)] = 15.0
     keep_checkpoints: Annotated[int, Meta(ge=1, le=_MOST)] = 2
+    keep_best: bool = False
     save_model: bool = True
+
+    def __post_init__(self) -> None:
+        if self.method not in COMMANDS:
+            raise InputError(f"run.method is {self.method!r:.40}; it must be one of {', '.join(COMMANDS)}")
+
+    @property
+    def measure(self) -> str:
+        """The figure that says how a step or an evaluation went."""
+        return "reward" if self.method == "rl" else "loss"
 
 
 @dataclass(frozen=True)

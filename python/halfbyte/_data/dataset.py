@@ -19,6 +19,7 @@ from halfbyte._text.prompts import Prompt, is_token_ids
 
 # Those that hold a whole conversation, with its answer.
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+_COMPLETION_COLUMNS = ("completion", "response", "output", "solution", "answer", "target")
 _TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
 
 
@@ -32,10 +33,13 @@ class Dataset:
     """How version 0.1 read this data otherwise, to tell whoever resumes one of its runs."""
 
 
-def load_dataset(settings: DataSettings, default_prompt: Prompt | None = None) -> Dataset:
+def load_dataset(
+    settings: DataSettings, default_prompt: Prompt | None = None, *, with_completions: bool = False
+) -> Dataset:
     """Reads every source in order. Repeated rows are reported, and kept.
 
-    With `default_prompt`, a row need not have one.
+    With `default_prompt`, a row need not have one. With `with_completions`, as for SFT, a label is a whole
+    completion, and a conversation keeps its last reply.
     """
     rows: list[Row] = []
     remarks: list[str] = []
@@ -45,7 +49,7 @@ def load_dataset(settings: DataSettings, default_prompt: Prompt | None = None) -
         if not table.records:
             raise InputError(f"{table.name} has no rows; give data with at least one prompt")
         read, description, joined = _rows_of(
-            _own_split(table, settings.split, remarks), settings, default_prompt
+            _own_split(table, settings.split, remarks), settings, default_prompt, with_completions
         )
         rows += read
         revised.update(_revisions(table, read, joined))
@@ -54,7 +58,8 @@ def load_dataset(settings: DataSettings, default_prompt: Prompt | None = None) -
     for description, sources in taken.items():
         others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
         notes.append(f"{sources[0][0]}{others}: {counted(sum(n for _, n in sources), 'row')}; {description}")
-    return Dataset(rows, notes + remarks + repeats(rows) + doubtful_labels(rows), sorted(revised))
+    doubts = repeats(rows)[:1] if with_completions else repeats(rows) + doubtful_labels(rows)
+    return Dataset(rows, notes + remarks + doubts, sorted(revised))
 
 
 def _revisions(table: Table, rows: Sequence[Row], joined: Sequence[str]) -> Iterator[str]:
@@ -97,7 +102,7 @@ def _own_split(table: Table, wanted: str, remarks: list[str]) -> Table:
 
 
 def _rows_of(
-    table: Table, settings: DataSettings, default_prompt: Prompt | None
+    table: Table, settings: DataSettings, default_prompt: Prompt | None, with_completions: bool
 ) -> tuple[list[Row], str, list[str]]:
     """The rows of one table, a description of the columns taken, and those that joined the prompt's."""
     bare_column = settings.prompt_column or "prompt"
@@ -105,24 +110,33 @@ def _rows_of(
         (at, value if isinstance(value, Mapping) else {bare_column: value}) for at, value in table.records
     ]
     values, first = [value for _, value in records], records[0][0]
+    usual_prompts = (
+        (*_CONVERSATION_COLUMNS, *columns.PROMPT_COLUMNS) if with_completions else columns.PROMPT_COLUMNS
+    )
+    usual_labels = (
+        _COMPLETION_COLUMNS if with_completions else (*columns.LABEL_COLUMNS, *columns.QUIZ_COLUMNS)
+    )
     prompt_column = columns.find_column(
-        values, settings.prompt_column, columns.PROMPT_COLUMNS, "data.prompt_column", first
+        values, settings.prompt_column, usual_prompts, "data.prompt_column", first
     ) or ("prompt",)
     label_column = columns.find_column(
-        values,
-        settings.label_column,
-        (*columns.LABEL_COLUMNS, *columns.QUIZ_COLUMNS),
-        "data.label_column",
-        first,
+        values, settings.label_column, usual_labels, "data.label_column", first
     )
     rows = [
         _row(record, prompt_column, label_column, table.is_columnar, default_prompt) for record in records
     ]
 
     labels = f'labels from "{".".join(label_column)}"' if label_column else "no labels"
-    if label_column and columns.fold(label_column[-1]) in ("answer", "solution"):
+    has_replies = columns.fold(prompt_column[-1]) in _CONVERSATION_COLUMNS and any(map(_has_reply, rows))
+    if with_completions:
+        if has_replies and not settings.label_column:
+            rows, label_column = [replace(row, label=None) for row in rows], None
+        labels = "completions from " + (
+            f'"{".".join(label_column)}"' if label_column else "the assistant's turns"
+        )
+    elif label_column and columns.fold(label_column[-1]) in ("answer", "solution"):
         rows, labels = _without_working(rows, labels)
-    if columns.fold(prompt_column[-1]) in _CONVERSATION_COLUMNS and any(map(_has_reply, rows)):
+    if has_replies and not with_completions:
         rows = [_without_reply(row) for row in rows]
         labels = (
             f"{labels if label_column else 'labels from their final replies'}; those replies are not shown"

@@ -1,6 +1,7 @@
 """Renders a model's chat template in a sandbox, in the dialect of Jinja that transformers defines."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -46,6 +47,38 @@ class ChatTemplate:
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}, *messages]
         return self._around_mark(self._render(chat, arguments, add_generation_prompt=True))[1]
 
+    def last_reply(self, chat: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> tuple[str, str]:
+        """The text that the model would be given for the turn that ends `chat`, and all that follows it."""
+        *history, last = chat
+        prompt = self._render(history, arguments, add_generation_prompt=True)
+        whole = self._render(chat, arguments, add_generation_prompt=False)
+
+        def around_mark() -> tuple[str, str]:
+            marked = [*history, {"role": "assistant", "content": _MARK}]
+            return self._around_mark(self._render(marked, arguments, add_generation_prompt=False))
+
+        context, reply = prompt, whole[len(prompt) :]
+        if not whole.startswith(prompt):
+            opening = os.path.commonprefix([around_mark()[0], whole])  # noqa: RUF071
+            reply = whole[len(opening) :]
+            if prompt.startswith(opening):  # The prompt begins the turn otherwise than this one begins.
+                context = opening
+            elif not prompt[-1:].isspace():  # The template has rewritten what came before.
+                reply = opening[len(opening.rstrip()) :] + reply
+        if calls := last.get("tool_calls"):
+            names = [call.get("function", call).get("name") for call in calls if isinstance(call, Mapping)]
+            if not all(str(name) in reply for name in names):
+                raise InputError(
+                    f"the chat template of {self._origin} leaves out the assistant's tool calls; use a "
+                    "template that shows them, or write them as text"
+                )
+        elif "</think>" in last["content"] and "</think>" not in reply and not _ends_with(prompt, "</think>"):
+            # DeepSeek-R1's template drops the reasoning even of the last turn, though the model writes it.
+            text = last["content"].lstrip()
+            text = text.removeprefix("<think>").lstrip() if _ends_with(prompt, "<think>") else text
+            return prompt, text + around_mark()[1]
+        return context, reply
+
     def _around_mark(self, text: str) -> tuple[str, str]:
         before, found, after = text.partition(_MARK)
         if not found:
@@ -82,6 +115,10 @@ class ChatTemplate:
                     f"{message['role']!r:.40}; use one of {', '.join(ROLES)}"
                 )
         return text
+
+
+def _ends_with(text: str, mark: str) -> bool:
+    return text.rstrip().endswith(mark)
 
 
 def _as_templates_expect(message: Mapping[str, Any], *, knows_developer: bool) -> Mapping[str, Any]:

@@ -99,6 +99,12 @@ class Tokenizer:
         limited.max_prompt_tokens = max_prompt_tokens
         return limited
 
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special
+
     def encode(self, text: str) -> list[int]:
         """The tokens of `text` alone, with no special tokens added."""
         return list(self._backend.encode(checked_text(text), add_special_tokens=False).ids)
@@ -150,11 +156,27 @@ class Tokenizer:
         """`encode_prompt` for many prompts, on all cores."""
         checked = [checked_prompt(prompt) for prompt in prompts]
         texts = [self._render(p, system, template_args or {}) for p in checked if not is_token_ids(p)]
-        encodings = self._encode_texts(texts)
-        return [
-            cast(list[int], prompt) if is_token_ids(prompt) else self._with_one_bos(next(encodings))
-            for prompt in checked
-        ]
+        encodings = iter(self.encode_rendered(texts))
+        return [cast(list[int], prompt) if is_token_ids(prompt) else next(encodings) for prompt in checked]
+
+    def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
+        """For texts that start where a prompt starts, and have been through the template if there is one."""
+        return [self._with_one_bos(ids) for ids in self._encode_texts(texts)]
+
+    def render_reply(
+        self, chat: Sequence[Message], system: str | None, template_args: Mapping[str, Any]
+    ) -> tuple[str, str]:
+        """The prompt for the assistant's turn that ends `chat`, and that turn."""
+        *history, last = _with_system(chat, system)
+        if self._template:
+            context, reply = self._template.last_reply([*history, last], template_args)
+        elif last.get("tool_calls"):
+            raise InputError("tool calls need a chat template; save one in the model's folder")
+        else:
+            context, reply = _plain_text(history), last["content"]
+        self._check_length(checked_text(context + reply))
+        self._watch.check(history, template_args, context, is_templated=self._template is not None)
+        return context, reply
 
     def render_chat(self, chat: Sequence[Message], template_args: Mapping[str, Any]) -> str:
         """What the template makes of a chat, to learn its ways. Empty if there is none."""
@@ -181,9 +203,7 @@ class Tokenizer:
 
     def _render(self, prompt: Prompt, system: str | None, arguments: Mapping[str, Any]) -> str:
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        chat = cast(list[Message], chat)
-        if system and chat[0]["role"] not in ("system", "developer"):
-            chat = [{"role": "system", "content": system}, *chat]
+        chat = _with_system(cast(list[Message], chat), system)
         text = self._template.prompt(chat, arguments) if self._template else _plain_text(chat)
         self._check_length(checked_text(text))
         self._watch.check(chat, arguments, text, is_templated=self._template is not None)
@@ -231,6 +251,11 @@ class Tokenizer:
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         return ids[1:] if ids[:2] == [self._bos, self._bos] else ids
+
+
+def _with_system(chat: Sequence[Message], system: str | None) -> list[Message]:
+    needs_one = system and chat[0]["role"] not in ("system", "developer")
+    return [{"role": "system", "content": system}, *chat] if needs_one else list(chat)
 
 
 def _plain_text(chat: Sequence[Message]) -> str:

@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from halfbyte import _core
 from halfbyte._cluster.engine import TrainerLost
@@ -28,7 +29,11 @@ def saved_checkpoints(folder: RunFolder) -> list[Path]:
 def check_disk(folder: RunFolder, config: Config, files: ModelFiles, state_bytes: int) -> None:
     """An old checkpoint goes only once a new one is whole, so there is briefly one more than is kept."""
     run = config.run
-    most = min(run.keep_checkpoints + 1, config.native["rl"]["steps"]) if run.save_checkpoints else 0
+    most = (
+        min(run.keep_checkpoints + run.keep_best + 1, config.native["rl"]["steps"])
+        if run.save_checkpoints
+        else 0
+    )
     count = max(most - len(saved_checkpoints(folder)), min(most, 1))
     needs = {folder.path: files.plain_bytes(config) if run.save_model else 0}
     # checkpoints/ may be a link to a larger disk.
@@ -73,6 +78,20 @@ def resume(loop: _core.Loop, folder: RunFolder, fingerprints: Fingerprints) -> N
     _log.info(f"resuming from {saved[-1]}")
 
 
+def best_checkpoint(folder: RunFolder, measure: str) -> tuple[Path, dict[str, Any]] | None:
+    """Among those whose steps were evaluated, with its evaluation. Of equals it is the earliest."""
+    by_step = {int(path.name.split("-")[1]): path for path in saved_checkpoints(folder)}
+    rows = [
+        row for row in folder.evaluations.rows() if row["step"] in by_step and row.get(measure) is not None
+    ]
+    best = max(rows, key=lambda row: _merit(row, measure), default=None)
+    return (by_step[best["step"]], best) if best else None
+
+
+def _merit(evaluation: Mapping[str, Any], measure: str) -> float:
+    return float(evaluation[measure]) * (1 if measure == "reward" else -1)
+
+
 class Saver:
     def __init__(
         self,
@@ -95,10 +114,20 @@ class Saver:
         if (every and step % every == 0) or (minutes and time.monotonic() - self._last_time >= 60 * minutes):
             self.save()
 
-    def save(self) -> None:
+    def save_if_best(self, evaluation: Mapping[str, Any]) -> None:
+        """Call it once the last completed step's evaluation is in the log."""
+        if self._settings.keep_best:
+            self.settle(wait=True)
+            measure = self._settings.measure
+            best = best_checkpoint(self._folder, measure)
+            if best is None or _merit(evaluation, measure) > _merit(best[1], measure):
+                self.save()
+            self._prune()
+
+    def save(self, *, is_asked_for: bool = False) -> None:
         """Starts a checkpoint of the last completed step, which `settle` sees to its end."""
         step = self._loop.steps_taken
-        if not self._settings.save_checkpoints or step == self._last_step:
+        if not (self._settings.save_checkpoints or is_asked_for) or step == self._last_step:
             return
         self.settle(wait=True)
         self._folder.sync()  # A checkpoint must never be ahead of the metrics.
@@ -130,7 +159,14 @@ class Saver:
                 return
             SavedFolder(path).add(self._staged)
         self._staged = None
-        for old in self._folder.saved_checkpoints()[: -self._settings.keep_checkpoints] if prune else ():
+        if prune:
+            self._prune()
+
+    def _prune(self) -> None:
+        best = best_checkpoint(self._folder, self._settings.measure) if self._settings.keep_best else None
+        for old in self._folder.saved_checkpoints()[: -self._settings.keep_checkpoints]:
+            if best and old.path == best[0]:
+                continue
             try:
                 old.discard()
             except OSError as error:  # Perhaps it was protected on purpose, and the run can go on.

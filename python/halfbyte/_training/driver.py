@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -19,23 +19,35 @@ from halfbyte._model import ModelFiles, describe
 from halfbyte._plan import describe_plan
 from halfbyte._records import to_json, write_atomically
 from halfbyte._training import checkpoints
-from halfbyte._training.evaluation import estimates_in, evaluate
-from halfbyte._training.exchange import Exchange, curriculum_of
+from halfbyte._training.callbacks import Callback, Step, call_back
+from halfbyte._training.card import model_card
+from halfbyte._training.distill import Distillation
+from halfbyte._training.exchange import Group
 from halfbyte._training.fingerprints import Fingerprints
 from halfbyte._training.folder import RunFolder
-from halfbyte._training.inputs import Inputs, check_prompts, load_inputs, open_judge
+from halfbyte._training.inputs import Inputs
+from halfbyte._training.method import Method
+from halfbyte._training.reinforcement import Reinforcement
+from halfbyte._training.sft import Sft
 from halfbyte._training.signals import StopSignals
-from halfbyte._training.summary import metrics_row, progress_line, summarize
+from halfbyte._training.summary import summarize
 from halfbyte._training.trackers import check_trackers, open_trackers
 
 _log = logging.getLogger("halfbyte")
+
+METHODS: dict[str, type[Method]] = {"rl": Reinforcement, "sft": Sft, "distill": Distillation}
 
 _OpenEngine = Callable[[ModelFiles, int], AbstractContextManager[AnyEngine]]
 
 
 @watched_interrupts(may_exit=False)
 def run(
-    config: Config, folder: RunFolder, *, resume: bool = False, notes: Mapping[str, Any] = {}
+    config: Config,
+    folder: RunFolder,
+    *,
+    resume: bool = False,
+    notes: Mapping[str, Any] = {},
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Trains in a folder that the caller holds, and returns the summary, to which `notes` are added."""
     signals = StopSignals()
@@ -45,18 +57,26 @@ def run(
     check_storable(config)
     folder.refuse_as_inputs(config)
     # Once: a restart must see the same rows, and a generator has no second turn.
-    inputs = load_inputs(config)
+    kind = METHODS[config.run.method]
+    inputs = kind.load_inputs(config)
+    if config.run.epochs:
+        steps = kind.steps_in(config.run.epochs, len(inputs.data.rows), config.native["rl"]["prompts"])
+        config = config.with_native("rl", steps=max(steps, 1))
     fingerprints = Fingerprints(config, inputs)
 
-    def attempt(open_engine: _OpenEngine, resume: bool, **more: int) -> dict[str, Any]:
+    def attempt(open_engine: _OpenEngine | None, resume: bool, **more: int) -> dict[str, Any]:
         with ExitStack() as stack:
-            driver = _Driver(config, inputs, fingerprints, folder, open_engine, stack, signals, resume)
+            method = kind(config, inputs, stack)
+            open_engine = open_engine or partial(_open_engine, config, method)
+            driver = _Driver(
+                config, method, callbacks, inputs, fingerprints, folder, open_engine, stack, signals, resume
+            )
             stack.enter_context(signals)
             driver.train()
             return driver.finish({**notes, **more})
 
     if not config.cluster.address:
-        summary = attempt(partial(_open_engine, config), resume)
+        summary = attempt(None, resume)
     else:
         with RaySession(config, folder) as session:
             for restarts in itertools.count():
@@ -70,14 +90,22 @@ def run(
     return summary
 
 
-def _open_engine(config: Config, files: ModelFiles, longest_prompt: int) -> AbstractContextManager[AnyEngine]:
-    return nullcontext(files.open_engine(config, training=True, longest_prompt=longest_prompt))
+def _open_engine(
+    config: Config, method: Method, files: ModelFiles, longest_prompt: int
+) -> AbstractContextManager[AnyEngine]:
+    if files.precision is None:
+        config, files = files.calibrated(config)
+    return nullcontext(
+        files.open_engine(method.engine_config(config), training=True, longest_prompt=longest_prompt)
+    )
 
 
 class _Driver:
     def __init__(
         self,
         config: Config,
+        method: Method,
+        callbacks: Sequence[Callback],
         inputs: Inputs,
         fingerprints: Fingerprints,
         folder: RunFolder,
@@ -90,24 +118,20 @@ class _Driver:
         self._config, self._folder, self._signals = config, folder, signals
         self._steps: int = config.native["rl"]["steps"]
         self._has_warned: set[str] = set()
-        group_size = config.native["rl"]["group"]
-        files, data, self._held_out = inputs
-        self._files = files
-        self._judge = stack.enter_context(open_judge(config, files))
-        data = self._judge.prepare(data, group_size)
-        if self._held_out is not None:
-            self._held_out = self._judge.prepare(self._held_out, config.eval.samples)
+        self._method, self._callbacks = method, callbacks
+        self._files = files = inputs.files
+        self._evaluates = inputs.held_out is not None
+        self._stopped_early = False
 
-        longest = max(map(len, data.token_ids))
+        longest = method.longest_prompt
+        planned = checkpoints.planned_state_bytes(method.engine_config(config), files, longest)
         folder.tidy()
-        checkpoints.check_disk(folder, config, files, checkpoints.planned_state_bytes(config, files, longest))
+        checkpoints.check_disk(folder, config, files, planned)
         self._engine = engine = stack.enter_context(open_engine(files, longest))
-        for prompts in filter(None, (data, self._held_out)):
-            check_prompts(prompts, engine)
         checkpoints.check_disk(folder, config, files, engine.state_bytes)
         _log.info(f"{config.model.path}: {describe(engine)}")
         _log.info(f"memory plan: {describe_plan(engine.plan)}")
-        self._loop = loop = engine.start_loop(curriculum_of(data))
+        self._loop = loop = method.start(engine)
         if resume:
             checkpoints.resume(loop, folder, fingerprints)
         if loop.steps_taken > self._steps:
@@ -115,7 +139,6 @@ class _Driver:
 
         folder.rewind(loop.steps_taken)
         write_atomically(folder.config, to_toml(saved_sections(config)))
-        self._exchange = Exchange(loop, data, self._judge, group_size, loop.steps_taken)
         self._saver = checkpoints.Saver(loop, folder, files, fingerprints, config.run)
         self._track = stack.enter_context(open_trackers(config, folder.path, loop.steps_taken))
 
@@ -125,14 +148,17 @@ class _Driver:
             with Progress("step", self._steps, start=step, shown=self._config.log.progress) as progress:
                 self._evaluate_if_due(step)
                 while step < self._steps and (not self._signals.received or self._loop.is_updating):
-                    events = self._exchange.step()
+                    events = self._method.step()
                     if events.turns:
                         turns += len(events.turns)
                         progress.relabel(f"{turns:,} replies")
                     if (update := events.update) is not None:
-                        row = self._record(update, events.trained)
+                        row, groups = self._method.take_step(update, events.trained)
                         step = row["step"]
-                        progress.update(step, progress_line(row), always=step in (1, self._steps))
+                        self._record(row, groups)
+                        progress.update(
+                            step, self._method.progress_line(row), always=step in (1, self._steps)
+                        )
                         self._saver.save_if_due(step)
                         self._evaluate_if_due(step)
                     self._saver.settle(wait=False)
@@ -155,37 +181,56 @@ class _Driver:
         self._saver.save()
         self._saver.settle(wait=True)
         is_finished = step == self._steps and not self._signals.received
+        summary = summarize(folder, self._config, self._engine, is_finished) | {**self._method.notes, **notes}
+        if self._stopped_early:
+            summary["stopped_early"] = True
+        if run.keep_best and (best := checkpoints.best_checkpoint(folder, run.measure)):
+            path, evaluation = best
+            summary |= {
+                "best": str(path),
+                "best_step": evaluation["step"],
+                "eval_best": evaluation[run.measure],
+            }
         if is_finished and run.save_model:
-            notes = {**notes, "model": str(folder.save_model(self._engine, self._files, self._config))}
+            card = model_card(self._config, summary)
+            summary["model"] = str(folder.save_model(self._engine, self._files, self._config, card))
         if not is_finished:
             saved = (
                 "saved, so --resume continues from there" if run.save_checkpoints and step else "not saved"
             )
             _log.warning(f"stopped after step {step} of {self._steps}, which is {saved}")
-        summary = {**summarize(folder, self._config, self._engine, is_finished), **notes}
         write_atomically(folder.summary, to_json(summary, indent=2) + "\n")
         return summary
 
-    def _record(self, update: Mapping[str, float], trained: list[int]) -> dict[str, Any]:
-        groups, figures = self._exchange.take_trained(trained)
-        row = metrics_row({**update, **figures})
-        self._folder.metrics.append([row])
-        if shown := groups[: self._config.log.samples]:
-            self._folder.samples.append({"step": row["step"], **group.record()} for group in shown)
-        self._track("train", row)
+    def _record(self, row: dict[str, Any], groups: Sequence[Group]) -> None:
+        """The step is logged though a callback raises, since its checkpoint follows."""
+        try:
+            saves, stops = call_back(self._callbacks, Step(row, groups, self._folder), row)
+        finally:
+            self._folder.metrics.append([row])
+            if shown := groups[: self._config.log.samples]:
+                self._folder.samples.append(
+                    {"step": row["step"], **self._method.record(group)} for group in shown
+                )
+            self._track("train", row)
         self._warn_about(row)
-        return row
+        if saves:
+            self._saver.save(is_asked_for=True)
+        if stops and row["step"] < self._steps:
+            _log.info(f"a callback has ended the run after step {row['step']} of {self._steps}")
+            self._steps, self._stopped_early = row["step"], True
 
     def _warn_about(self, row: Mapping[str, Any]) -> None:
         """Each of these is said once; the metrics go on counting."""
         troubles = {
             "the sampler's and the trainer's log-probs differ (logprob_diff_max)": (
-                row["tokens_checked"] > 0 and row["logprob_diff_max"] != 0  # As is one that is NaN.
+                row.get("tokens_checked", 0) > 0 and row["logprob_diff_max"] != 0  # As is one that is NaN.
             ),
             "a gradient was not finite, so its update was skipped (updates_skipped)": row["updates_skipped"]
             > 0,
             "every group's rewards were equal, so the step had nothing to learn from (dead_groups)": (
-                row["dead_groups"] == self._config.native["rl"]["prompts"] and not math.isnan(row["reward"])
+                row.get("dead_groups") == self._config.native["rl"]["prompts"]
+                and not math.isnan(row["reward"])
             ),
         }
         for trouble, is_present in troubles.items():
@@ -197,18 +242,17 @@ class _Driver:
         every, folder = self._config.eval.every, self._folder
         is_due = step in (0, self._steps) or (every and step % every == 0)
         completions = folder.eval_samples_of(step)
-        if not self._held_out or not is_due or completions.exists():
+        if not self._evaluates or not is_due or completions.exists():
             return
 
         def should_stop() -> bool:
             self._saver.settle(wait=False)  # A checkpoint need not wait for a long evaluation to count.
             return bool(self._signals.received)
 
-        result = evaluate(
-            self._engine, self._held_out, self._judge, self._config, completions, should_stop, step
-        )
+        result = self._method.evaluate(step, completions, should_stop)
         if result is not None:
             folder.evaluations.append([{"step": step, **result}])
             self._track("eval", {"step": step, **result})
-            _log.info(f"held out, at step {step}: " + ", ".join(map(" ".join, estimates_in(result).items())))
+            _log.info(f"held out, at step {step}: {self._method.evaluation_line(result)}")
+            self._saver.save_if_best(result)
         self._loop.restart_clock()

@@ -44,6 +44,30 @@ def evaluate(
 ) -> dict[str, Any] | None:
     """Saves the completions and returns the figures, or None if it was stopped."""
     started, samples = time.monotonic(), config.eval.samples
+    groups = sample_all(engine, data, judge, config, should_stop, steps_taken)
+    if groups is None:
+        return None
+    write_atomically(completions, to_json_lines(group.record() for group in groups))
+    # What an environment shows may depend on any column.
+    result = figures(
+        by_prompt(groups, by_whole_row=config.has_environment),
+        samples,
+        _passing_reward(config, judge, groups),
+    )
+    warn_of_failures("in this evaluation", result["rewards_failed_fraction"], "count as 0")
+    return result | judge.take_metrics() | {"seconds": time.monotonic() - started}
+
+
+def sample_all(
+    engine: AnyEngine,
+    data: TokenizedDataset,
+    judge: Judge,
+    config: Config,
+    should_stop: Callable[[], bool],
+    steps_taken: int,
+) -> list[Group] | None:
+    """The judged rollouts of every prompt, or None if it was stopped."""
+    samples = config.eval.samples
     loop = engine.start_evaluation(
         curriculum_of(data), config.eval_sampling(), samples, config.native["rl"]["seed"]
     )
@@ -55,16 +79,7 @@ def evaluate(
                 return None
             turns += len(events.turns)
             progress.update(min(turns, len(data.rows) * samples))
-    groups = list(exchange.groups.values())
-    write_atomically(completions, to_json_lines(group.record() for group in groups))
-    # What an environment shows may depend on any column.
-    result = figures(
-        by_prompt(groups, by_whole_row=config.has_environment),
-        samples,
-        _passing_reward(config, judge, groups),
-    )
-    warn_of_failures("in this evaluation", result["rewards_failed_fraction"], "count as 0")
-    return result | judge.take_metrics() | {"seconds": time.monotonic() - started}
+    return list(exchange.groups.values())
 
 
 def evaluate_alone(config: Config, out: str | None) -> dict[str, Any]:

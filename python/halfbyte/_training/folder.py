@@ -153,7 +153,12 @@ class RunFolder:
         # What a link leads to is safe, since only the link is replaced.
         places = {path.parent.resolve() / path.name for path in outputs if path.exists()}
         sections = saved_sections(config)
-        for given in (sections["model"]["path"], sections["data"]["source"], sections["eval"]["source"]):
+        for given in (
+            sections["model"]["path"],
+            sections["data"]["source"],
+            sections["eval"]["source"],
+            sections["model"]["teacher"],
+        ):
             for name in given if isinstance(given, list) else [given]:
                 for path in map(Path, [name, *glob.glob(name, recursive=True)]):
                     if places & {path.resolve(), path.parent.resolve() / path.name}:
@@ -193,10 +198,11 @@ class RunFolder:
         for log in self._logs:
             log.sync()
 
-    def save_model(self, engine: AnyEngine, files: ModelFiles, config: Config) -> Path:
+    def save_model(self, engine: AnyEngine, files: ModelFiles, config: Config, card: str) -> Path:
         with staging(self.model) as staged:
             engine.save_model(staged)
             files.complete(staged, config.native["sampling"]["stop_token_ids"])
+            (staged / "README.md").write_text(card, encoding="utf-8")
             saved = SavedFolder(self.model, _MODEL_OF_0_1).replace(staged)
         if saved != self.model:
             _log.warning(f"{self.model} holds files that this run did not write, so the model is in {saved}")

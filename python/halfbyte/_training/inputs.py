@@ -31,6 +31,7 @@ class Inputs(NamedTuple):
 
 
 def load_inputs(config: Config) -> Inputs:
+    check_held_out(config)
     files = ModelFiles.find(config)
     settings, has_factory = config.data, bool(config.tools.environment_factory)
     if has_factory and not is_given(settings.source):  # As in TRL, the environment may make up every prompt.
@@ -43,9 +44,15 @@ def load_inputs(config: Config) -> Inputs:
         for warning in [] if config.has_environment else shared_prompts(data.rows, held_out.rows):
             _log.warning(warning)
         return Inputs(files, data, held_out)
-    if config.eval.every:
-        raise InputError("eval.every is set, but there is nothing to evaluate on; set eval.source")
     return Inputs(files, data, None)
+
+
+def check_held_out(config: Config) -> None:
+    for name, is_set in (("eval.every", config.eval.every), ("run.keep_best", config.run.keep_best)):
+        if is_set and not is_given(config.eval.source):
+            raise InputError(f"{name} is set, but there is nothing to evaluate on; set eval.source")
+    if config.run.keep_best and not config.run.save_checkpoints:
+        raise InputError("run.keep_best keeps a checkpoint, so it needs run.save_checkpoints")
 
 
 def load_prompts(

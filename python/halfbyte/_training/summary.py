@@ -47,20 +47,16 @@ def percentage(share: float) -> str:
 def summarize(folder: RunFolder, config: Config, engine: AnyEngine, is_finished: bool) -> dict[str, Any]:
     """From the logs, so that it covers the steps before a resume too."""
     rows, evaluations = list(folder.metrics.rows()), list(folder.evaluations.rows())
+    measure = config.run.measure
 
     def column(name: str, among: Sequence[Mapping[str, Any]] = rows) -> list[Any]:
         return [row[name] for row in among if row.get(name) is not None]
 
-    def mean_reward(among: Sequence[Mapping[str, Any]]) -> float | None:
-        return statistics.fmean(rewards) if (rewards := column("reward", among)) else None
+    def mean_measure(among: Sequence[Mapping[str, Any]]) -> float | None:
+        return statistics.fmean(values) if (values := column(measure, among)) else None
 
     ends = max(1, min(_STEPS_AT_EACH_END, len(rows) // 2))
-    totals = ("tokens", "tokens_checked", "rewards_failed", "updates_skipped", "groups_dropped", "seconds")
-    # The first release recorded only the count.
-    rollouts = config.native["rl"]["prompts"] * config.native["rl"]["group"]
-    shares = [row.get("rewards_failed_fraction", (row.get("rewards_failed") or 0) / rollouts) for row in rows]
-    failed_share = statistics.fmean(shares or [0.0])
-    warn_of_failures("in this run", failed_share)
+    totals = ("tokens", "tokens_checked", "updates_skipped", "groups_dropped", "seconds")
     # A gap that was NaN is saved as null, as is that of a step with no token to check.
     checked = [row.get("logprob_diff_max") for row in rows if row.get("tokens_checked")]
     gaps = [math.nan if gap is None else gap for gap in checked]
@@ -73,14 +69,24 @@ def summarize(folder: RunFolder, config: Config, engine: AnyEngine, is_finished:
         "model": str(folder.model) if is_finished and config.run.save_model else None,
         "recipe": config.native["recipe"]["preset"],
         "device": engine.device,
-        "reward_first": mean_reward(rows[:ends]),
-        "reward_last": mean_reward(rows[-ends:]),
+        f"{measure}_first": mean_measure(rows[:ends]),
+        f"{measure}_last": mean_measure(rows[-ends:]),
         **{name: statistics.fmean(column(name, rows[-ends:]) or [math.nan]) for name in parts},
-        "rewards_failed_fraction": failed_share,
-        "eval_before": evaluations[0]["reward"] if evaluations and evaluations[0]["step"] == 0 else None,
-        "eval_after": evaluations[-1]["reward"] if evaluations and is_finished else None,
+        **(_failures(rows, config) if measure == "reward" else {}),
+        "eval_before": evaluations[0][measure] if evaluations and evaluations[0]["step"] == 0 else None,
+        "eval_after": evaluations[-1][measure] if evaluations and is_finished else None,
         "logprob_diff_max": max(gaps, key=lambda gap: (math.isnan(gap), gap), default=None),
         "staleness_max": max(column("staleness_max"), default=None),
         "grad_spikes": sum(column("grad_spike")),
         **{name: sum(column(name)) for name in totals},
     }
+
+
+def _failures(rows: Sequence[Mapping[str, Any]], config: Config) -> dict[str, Any]:
+    counts = [row.get("rewards_failed") or 0 for row in rows]
+    # The first release recorded only the count.
+    rollouts = config.native["rl"]["prompts"] * config.native["rl"]["group"]
+    shares = [row.get("rewards_failed_fraction", n / rollouts) for row, n in zip(rows, counts, strict=True)]
+    share = statistics.fmean(shares or [0.0])
+    warn_of_failures("in this run", share)
+    return {"rewards_failed": sum(counts), "rewards_failed_fraction": share}

@@ -8,11 +8,13 @@ from typing import Any
 from halfbyte._config import Config, Overrides
 from halfbyte._config.files import read_toml, saved_sections
 from halfbyte._config.layers import Layer, build_config, merge, read_layers
+from halfbyte._config.sections import COMMANDS
 from halfbyte._console import printed_logs
 from halfbyte._errors import InputError
 from halfbyte._rewards.settings import Reward
 from halfbyte._tools.settings import Code
-from halfbyte._training.driver import run
+from halfbyte._training.callbacks import Callback, checked_callbacks
+from halfbyte._training.driver import METHODS, run
 from halfbyte._training.folder import RunFolder, fresh_folder_name
 
 _log = logging.getLogger("halfbyte")
@@ -32,6 +34,7 @@ def train(
     recipe: str | None = None,
     device: str | None = None,
     steps: int | None = None,
+    epochs: float | None = None,
     prompts: int | None = None,
     group: int | None = None,
     max_tokens: int | None = None,
@@ -44,6 +47,7 @@ def train(
     ray: str | None = None,
     samplers: int | None = None,
     trainers: int | None = None,
+    callbacks: Callback | Sequence[Callback] | None = None,
     set: Overrides = (),
 ) -> dict[str, Any]:
     """Runs reinforcement learning, as `halfbyte train` does, and returns what it writes to summary.json.
@@ -61,6 +65,7 @@ def train(
         recipe: A preset. By default the recipe that the model's folder records, or else "nvfp4".
         device: "auto", "cpu" or "cuda".
         steps: RL steps in all.
+        epochs: In place of `steps`: passes over the data, rounded up to whole steps.
         prompts: Prompts in a step.
         group: Rollouts of each prompt.
         max_tokens: The longest response.
@@ -73,10 +78,32 @@ def train(
         ray: Trains on Ray: the head's "host:port", "auto", or "local" for a private cluster on this machine.
         samplers: With `ray`, the workers that sample.
         trainers: With `ray`, the workers that train.
+        callbacks: Functions that get each step, with its metrics and rollouts, and may log, save or
+            stop. One that raises stops the run with a checkpoint.
         set: Any other setting, such as `{"algorithm.preset": "dapo"}`.
     """
-    flags = {name: value for name, value in locals().items() if name not in ("config", "resume", "set")}
-    layers = read_layers(config, flags, set)
+    flags = {
+        name: value
+        for name, value in locals().items()
+        if name not in ("config", "resume", "callbacks", "set")
+    }
+    return launch("rl", config, flags, set, resume, checked_callbacks(callbacks))
+
+
+def launch(
+    method: str,
+    file: _Path | None,
+    flags: Mapping[str, Any],
+    overrides: Overrides,
+    resume: bool,
+    callbacks: Sequence[Callback] = (),
+) -> dict[str, Any]:
+    """Starts or resumes a run of any method."""
+    if flags.get("steps") is not None and flags.get("epochs") is not None:
+        raise InputError("give either --steps or --epochs")
+    if flags.get("epochs") == 0:
+        raise InputError("--epochs is 0; it must be above that")
+    layers = read_layers(file, flags, overrides)
     out = merge(layers).get("run", {}).get("out")
     if resume and not out:
         raise InputError("--resume needs the run's folder; pass it with --out")
@@ -90,18 +117,28 @@ def train(
             folder.refuse_if_used(
                 "choose another --out" if resume else "add --resume, or choose another --out"
             )
-        built = _resumed_config(folder, layers) if continues else build_config(layers)
-        if (samplers or trainers) and not built.cluster.address:
+        defaults = {"run.method": method, **METHODS[method].defaults}
+        built = _resumed_config(folder, method, layers) if continues else build_config([defaults, *layers])
+        _check_method(built.run.method, method)
+        if (flags.get("samplers") or flags.get("trainers")) and not built.cluster.address:
             raise InputError(
                 "--samplers and --trainers need a cluster; add --ray with its address, or --ray local"
             )
-        return run(built, folder, resume=continues)
+        return run(built, folder, resume=continues, callbacks=callbacks)
 
 
-def _resumed_config(folder: RunFolder, layers: list[Layer]) -> Config:
+def _check_method(configured: str, method: str) -> None:
+    if configured != method:
+        raise InputError(
+            f'these settings have run.method = "{configured}"; use `halfbyte {COMMANDS[configured]}`'
+        )
+
+
+def _resumed_config(folder: RunFolder, method: str, layers: list[Layer]) -> Config:
     folder.check_resumable()
     config = build_config([*read_layers(folder.config, {}), *layers])
     before = read_toml(folder.config)
+    _check_method(config.run.method, method)
     for name, section in saved_sections(config).items():
         for key, value in section.items():
             if (earlier := before.get(name, {}).get(key, value)) != value and name != "run":

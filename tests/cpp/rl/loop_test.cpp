@@ -89,5 +89,27 @@ TEST(LoopTest, ASavedModelScoresWhatTheLearnerSampled) {
   EXPECT_EQ(policy.score(prompts, completions).front(), sampled);
 }
 
+TEST(LearnerTest, ASavedLearnerGoesOnAsIfItHadNotStopped) {
+  const ScratchFolder folder;
+  const std::vector<Tokens> prompts = {{1, 2, 3}, {4}};
+  const auto take_step = [&](Learner& learner) {
+    std::vector<Tokens> completions;
+    std::vector<std::vector<float>> weights;
+    for (const Rollout& rollout : learner.generate(prompts, {.max_tokens = 5}, learner.next_seed())) {
+      completions.emplace_back(rollout.response().begin(), rollout.response().end());
+      weights.emplace_back(rollout.records.size(), 0.5F);
+    }
+    EXPECT_EQ(learner.backward(prompts, completions, weights), learner.score(prompts, completions));
+    EXPECT_THROW(Loop(learner, kCurriculum), InputError);
+    return learner.step(1e-2);
+  };
+  Learner unbroken = Learner::random(tiny_config(), 0, tiny_settings());
+  EXPECT_THROW(unbroken.step(1e-2), InputError);
+  take_step(unbroken);
+  unbroken.save(folder.path());
+  Learner reopened = Learner::load(folder.path(), tiny_settings());
+  for (int step = 0; step < 2; ++step) EXPECT_EQ(take_step(reopened), take_step(unbroken));
+}
+
 }  // namespace
 }  // namespace halfbyte::test

@@ -1,0 +1,77 @@
+"""Turns a chat into the sequences that teach its assistant's turns.
+
+Each turn is taught after the very tokens that the model would be given for it. Turns share a sequence while
+the template only appends. One that rewrites earlier turns, as Qwen3's drops their reasoning, starts another.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from halfbyte._errors import InputError
+from halfbyte._text.prompts import Message
+from halfbyte._text.tokenizer import Tokenizer
+
+Demonstration = tuple[list[int], list[tuple[int, int]]]
+"""Tokens, and the ranges of them that are in the loss."""
+
+
+def taught_turns(chat: Sequence[Message]) -> list[int]:
+    """As in OpenAI's fine-tuning files, a "weight" of 0 leaves a turn out."""
+    return [
+        place
+        for place, message in enumerate(chat)
+        if place > 0 and message["role"] == "assistant" and message.get("weight", 1) != 0
+        if message["content"].strip() or message.get("tool_calls")
+    ]
+
+
+def demonstrations(
+    tokenizer: Tokenizer, chat: Sequence[Message], system: str, template_args: Mapping[str, Any]
+) -> list[Demonstration]:
+    found: list[Demonstration] = []
+    for place in taught_turns(chat):
+        context, reply = encode_reply(tokenizer, chat[: place + 1], system, template_args)
+        tokens = context + reply
+        is_appended = found and context[: len(found[-1][0])] == found[-1][0]
+        ranges = found.pop()[1] if is_appended else []
+        found.append((tokens, [*ranges, (len(context), len(tokens))]))
+    return found
+
+
+def encode_reply(
+    tokenizer: Tokenizer, chat: Sequence[Message], system: str, template_args: Mapping[str, Any]
+) -> tuple[list[int], list[int]]:
+    """The prompt for the assistant's turn that ends `chat`, and that turn with its end token."""
+    context, reply = _encode(tokenizer, *tokenizer.render_reply(chat, system, template_args))
+    if not context:
+        raise InputError("the prompt gives no tokens; mend or remove it")
+    return context, _closed(tokenizer, reply)
+
+
+def _encode(tokenizer: Tokenizer, context_text: str, reply_text: str) -> tuple[list[int], list[int]]:
+    """Where a token would straddle the two, the reply is spelled as the model would have to go on."""
+    context, whole = tokenizer.encode_rendered([context_text, context_text + reply_text])
+    if whole[: len(context)] == context:
+        return context, whole[len(context) :]
+    apart = tokenizer.encode(reply_text)
+    if tokenizer.decode(context + apart) == tokenizer.decode(whole):  # SentencePiece may add a space.
+        return context, apart
+    shared = len(os.path.commonprefix([context, whole]))  # noqa: RUF071
+    return whole[:shared], whole[shared:]
+
+
+def _closed(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
+    """Up to the token that ends the turn. What a template puts after it, the model never draws."""
+    start = len(reply)
+    while start > 0 and not tokenizer.decode(reply[start - 1 : start]).strip():
+        start -= 1
+    tail = range(start, len(reply))
+    # An end token that is not marked as special has text, so it comes just before the tail.
+    ends = [
+        place for place in range(max(start - 1, 0), len(reply)) if reply[place] in tokenizer.eos_token_ids
+    ]
+    specials = [place for place in tail if tokenizer.is_special(reply[place])]
+    if ends or (specials and tokenizer.has_chat_template):
+        return reply[: (ends[0] if ends else specials[-1]) + 1]
+    return [*reply, *tokenizer.eos_token_ids[:1]]
