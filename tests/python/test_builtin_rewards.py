@@ -55,6 +55,7 @@ def test_marked_answers_are_found(response):
             "Answer: It is 34 or more",
             "Answer: It is 1 or 34",
         ],
+        *[r"Either \boxed{1} or it could be \boxed{34}", r"\boxed{1}. Or \boxed{34}."],
         *["Answer: It is the root of 34", "Answer: There are 34 million", r"[THINK]\boxed{34}"],
     ],
 )
@@ -136,6 +137,8 @@ def test_equal_values(answer, truth):
         ("2^{-100}", "2^{-101}"),
         (r"\frac{\pi}{10^{400}}", r"\frac{2\pi}{10^{400}}"),
         ("2^{100}", "2^{100} + 1"),
+        ("(0.0000001, 2)", "(0.0000002, 2)"),
+        (r"2\mathbf{v}", "2"),
         ("0.5000001", r"\frac12"),
         (r"8:30\text{ a.m.}", r"4:15\text{ a.m.}"),
         ("8:30", "4:15"),

@@ -62,11 +62,22 @@ def given(parameters, batch, **extra):
         ("solution, level", ["01", 2]),
         ("response, scale=3, answer=None", ["01", 3, "Paris"]),
         ("prompt, text, y=None", ["Capital?", "01", "Paris"]),
+        ("response, truth, answer", ["01", "Paris", "Paris"]),
+        ("response, solution, answer", ["01", "Worked.", "Paris"]),
+        ("text, reply", ["01", "Theirs."]),
+        ("level, reply", [2, "01"]),
         ("*values", [("01", "Paris")]),
     ],
 )
 def test_known_names_bind_by_name_and_others_in_order(parameters, expected):
-    seen = given(parameters, batch_of("01", question="Capital?", answer="Paris", level=2))
+    columns = {
+        "question": "Capital?",
+        "answer": "Paris",
+        "level": 2,
+        "solution": "Worked.",
+        "reply": "Theirs.",
+    }
+    seen = given(parameters, batch_of("01", **columns))
     assert list(seen.values()) == expected
 
 

@@ -29,6 +29,7 @@ _REWRITES = [
         (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
         (r"_\{(\d+)\}", r"_\1"),
         (r"\\(?:mathrm|text) ?\{ ?([ei])\}", r"\1"),
+        (r"\\mathbf ?\{([a-z])\}", r" \1"),
     )
 ]
 _TO_ASCII = {0x2212: "-"} | {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}  # Minus; full width.

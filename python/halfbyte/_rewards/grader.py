@@ -22,7 +22,7 @@ class Request(NamedTuple):
 
 
 class Grader:
-    """Answers each request with its outcomes, before it reads the next."""
+    """Runs calls one after another, and sends each one's outcomes before it starts the next."""
 
     def __init__(self, pickled: bytes) -> None:
         try:
@@ -37,16 +37,18 @@ class Grader:
     def describe(self) -> dict[int, Signature]:
         return {index: function.signature for index, function in self._functions.items()}
 
-    def answer(self, request: Request) -> Iterator[Any]:
+    def answer(self, requests: list[Request]) -> Iterator[list[Outcome]]:
+        return map(self._outcomes, requests)
+
+    def _outcomes(self, request: Request) -> list[Outcome]:
         try:
             call = self._call(request)
             result = call.start()
             if inspect.isawaitable(result):  # From a plain function that wraps an async one.
                 result = self._loop.run_until_complete(result)
-            outcomes = call.finish(result)
+            return call.finish(result)
         except (Exception, SystemExit) as error:
-            outcomes = [failure_of(error)] * request.size
-        yield outcomes
+            return [failure_of(error)] * request.size
 
     def _call(self, request: Request) -> Call:
         return Call(self._functions[request.function], pickle.loads(request.pickled_batch))

@@ -139,13 +139,16 @@ def _convention(names: list[str], takes_only_keywords: bool, mentions_completion
         return Convention.SLIME
     if names[:2] == ["args", "samples"]:
         return Convention.SLIME_GROUP
+    has_trl_name = any(name in _TRL_NAMES for name in names)
+    if has_trl_name and takes_only_keywords and "response" not in names:
+        return Convention.TRL
     if any(name in (*_RESPONSE_NAMES, *_LIKELY_RESPONSE_NAMES) for name in names):
         return Convention.PLAIN
     # TRL passes all by keyword, so a function may leave the completions to its **kwargs.
     has_no_response = all(name in _LABEL_NAMES and name not in _POSSIBLE_RESPONSE_NAMES for name in names)
     if takes_only_keywords and (has_no_response or mentions_completions or names[0] == "completion_ids"):
         return Convention.TRL
-    return Convention.TRL if any(name in _TRL_NAMES for name in names) else Convention.PLAIN
+    return Convention.TRL if has_trl_name else Convention.PLAIN
 
 
 @functools.cache
@@ -158,27 +161,35 @@ def _plain_roles(signature: Signature, columns: frozenset[str]) -> dict[str, str
     roles[response or "*response"] = "response"
     free = [p for p in free if p.name != response]
 
-    # In f(response, tests), the second parameter asks for a column and not for the label.
-    named = {p.name for p in free if p.name in LABEL_COLUMNS or p.name not in columns}
-    labels = [name for name in _LABEL_NAMES if name in named]
-    if free and free[0].is_positional and not free[0].has_own_value and free[0].name not in columns:
-        labels.append(free[0].name)
-    if labels:
-        roles[labels[0]] = "label"
+    if label := _label_parameter(free, columns):
+        roles[label] = "label"
     elif signature.takes_any_positional and not any(p.is_positional for p in free):
         roles["*label"] = "label"
     return roles
 
 
+def _label_parameter(free: list[Parameter], columns: frozenset[str]) -> str | None:
+    """In f(response, tests), the second parameter asks for a column and not for the label."""
+    eligible = {p.name for p in free if p.name in LABEL_COLUMNS or p.name not in columns}
+    named = [name for name in _LABEL_NAMES if name in eligible]
+    for first in free[:1]:
+        wants_a_value = first.is_required or not (named or first.has_own_value)
+        if first.is_positional and first.name not in columns and wants_a_value:
+            return first.name
+    return named[0] if named else None
+
+
 def _response_parameter(signature: Signature, free: list[Parameter], columns: frozenset[str]) -> str | None:
     """None stands for *args."""
-    if named := [p.name for p in free if p.name in _RESPONSE_NAMES]:
-        return min(named, key=lambda name: name in columns and name not in ("response", "completion"))
     candidates = [
         p
         for p in free
         if p.is_positional and (p.name not in _LABEL_NAMES or p.name in _POSSIBLE_RESPONSE_NAMES)
     ]
+    if named := [p.name for p in free if p.name in _RESPONSE_NAMES]:
+        # In f(text, completion), a column "completion" is the reference that the text is compared with.
+        leading = [p.name for p in candidates[:1] if p.name not in (*columns, *_LABEL_NAMES)]
+        return leading[0] if leading and named[0] in columns else named[0]
     if not candidates:
         if signature.takes_any_positional:
             return None

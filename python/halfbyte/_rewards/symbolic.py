@@ -27,6 +27,7 @@ _UNIT_AS_TEXT = re.compile(
     r"(?:[ /]*\\(?:text[a-z]*|mathrm) ?\{[^{}]*\}(?:\^\{?\d\}?)?)*$"
 )
 _LAST_WORD = re.compile(r"(?<![\\a-zA-Z])(?:[a-zA-Z]{3,}|[cdmk]m|[km]g|ft|lb|hr|yr|sq)$")
+_LEADING_ZEROS = re.compile(r"(?<![1-9])\.(0{3,})[1-9]")
 _DECIMAL = re.compile(r"-?\d*\.\d+")
 
 _lock = threading.Lock()
@@ -73,7 +74,8 @@ class _Comparer:
 
     def _equal(self, answer: str, truth: str) -> bool:
         expected, given = self._parse(truth), self._parse(answer)
-        if not self._library.verify(expected, given, timeout_seconds=None):
+        places = 6 + max(map(len, _LEADING_ZEROS.findall(f"{answer} {truth}")), default=0)
+        if not self._library.verify(expected, given, float_rounding=places, timeout_seconds=None):
             return False
         try:
             return "%" in answer + truth or _are_same_number(expected[0], given[0], (truth, answer))

@@ -17,6 +17,8 @@ from halfbyte._user_code import EventLoop, Runner
 # An async function is cancelled by its worker, which is killed only if that fails.
 _ASYNC_GRACE_SECONDS = 2.0
 _SECONDS_BETWEEN_LOOKS = 0.005
+_QUICK_SECONDS = 0.005
+_MOST_AT_ONCE = 8
 
 
 class Task(NamedTuple):
@@ -64,13 +66,29 @@ class ProcessWorker:
         self._process.cancel()
 
     def _work(self, tasks: Tasks) -> None:
+        are_quick = False
         while task := tasks.get():
+            taken = deque([task])
+            # Quick calls go several at a time, which saves the round trips. Slow ones are shared out singly.
+            with contextlib.suppress(queue.Empty):
+                while are_quick and len(taken) < _MOST_AT_ONCE and (task := tasks.get_nowait()):
+                    taken.append(task)
+            deadline = time.monotonic() + _QUICK_SECONDS * len(taken)
+            self._answer(taken)
+            are_quick = time.monotonic() < deadline
+            if task is None:
+                return
+
+    def _answer(self, taken: deque[Task]) -> None:
+        while taken:
             self._process.start()
-            self._process.send(Request(0, task.function, task.size, task.batch))
+            self._process.send([Request(0, task.function, task.size, task.batch) for task in taken])
             try:
-                task.deliver(self._process.receive(task.timeout))
+                while taken:
+                    taken[0].deliver(self._process.receive(taken[0].timeout))
+                    taken.popleft()
             except ProcessLost as lost:
-                task.fail(lost)
+                taken.popleft().fail(lost)
 
 
 class AsyncWorker(ProcessWorker):

@@ -15,10 +15,10 @@ _END_OF_ANSWER = re.compile(r"</answer>|\.\s+(?=[A-Z])|\\\]")
 _VALUE_SIGN = re.compile(r"[\d$\\]")
 _LAYOUT = re.compile(r"\\(?:q?quad|text[a-z]*|mathrm|mbox|[][(),;:! \\])|[${}*~&]")
 _NAME_BEFORE = re.compile(r"(?<![\w\\])[a-zA-Z](?:_\s?\{?\w{1,2}\}?)? *= *\Z")
-_JOINER = re.compile(
-    r"(?:(?:for|in) (?:part )?\(?\w\)? ?)?[,;/(]? ?(?:and|or|and/or|和|或|或者)?"
-    r"(?:,? ?(?:maybe|perhaps|possibly|else|also|alternatively),?)?",
-    re.IGNORECASE,
+_JOINER = re.compile(r"(?:(?:for|in) (?:part )?\(?\w\)? ?)?[,;/]? ?(?:and(?: also)?|和)?", re.IGNORECASE)
+_HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively)\b|或", re.IGNORECASE)
+_CORRECTION = re.compile(
+    r"\b(?:no|not|wait|rather|actually|instead|sorry|mean|correct|approx|round)", re.IGNORECASE
 )
 _PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,} [a-zA-Z]{2,}")
 
@@ -124,7 +124,8 @@ def _last_boxes(text: str) -> list[str]:
 
 def _joins(gap: str) -> bool:
     words = " ".join(_LAYOUT.sub(" ", gap).split()) if len(gap) < 200 else "?"
-    return bool(_JOINER.fullmatch(_NAME_BEFORE.sub("", words).strip()))
+    is_hedge = len(words) < 40 and _HEDGE.search(words) and not _CORRECTION.search(words)
+    return bool(is_hedge or _JOINER.fullmatch(_NAME_BEFORE.sub("", words).strip()))
 
 
 def _argument(text: str, start: int, limit: int) -> tuple[str | None, int]:
