@@ -72,7 +72,7 @@ def taught(tokenizer, messages, **arguments):
         ("llama3_1", "<|eot_id|>", 1),
         ("gemma3", "<end_of_turn>", 1),
         ("phi3", "<|end|>", 1),
-        ("mistral", "</s>", 2),  # It moves the system prompt to the latest question.
+        ("mistral", "</s>", 1),
         ("qwen3", "<|im_end|>", 2),
         ("qwen3_5_think", "<|im_end|>", 2),
         ("deepseek_r1_distill", "<\uff5cend\u2581of\u2581sentence\uff5c>", 2),

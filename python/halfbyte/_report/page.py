@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Any
 
@@ -27,6 +27,12 @@ class _Figure:
     """Empty for a chart that is left out when no run has its figure."""
 
     is_evaluation: bool = False
+
+
+_LOSSES = (
+    _Figure("Loss", "loss", "Nats a token: the negative log-prob, or the KL to the teacher."),
+    _Figure("Held-out loss", "loss", "In evaluation.", "No evaluation yet; set eval.source.", True),
+)
 
 
 _FIGURES = (
@@ -52,6 +58,13 @@ def render_page(settings: Sequence[Setting]) -> str:
     last_step = max((row["step"] for run in runs for row in run.metrics + run.evaluations), default=0)
     figures = [*_FIGURES[:2], *_parts_of_the_reward(runs), *_FIGURES[2:]]
     charts = [(figure, _draw(figure, settings, last_step)) for figure in figures]
+    measures = sorted({_measure(run) for run in runs})
+    if "reward" not in measures:
+        charts = [(figure, svg) for figure, svg in charts if svg]
+    if "loss" in measures:
+        # The loss of RL says nothing of its progress. Each setting keeps its place, and so its colour.
+        supervised = [replace(s, runs=[run for run in s.runs if _measure(run) == "loss"]) for s in settings]
+        charts[:0] = [(figure, _draw(figure, supervised, last_step)) for figure in _LOSSES]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -63,10 +76,15 @@ def render_page(settings: Sequence[Setting]) -> str:
         settings=settings,
         differences=differing_keys([setting.runs[0] for setting in settings]),
         charts=[(figure, svg) for figure, svg in charts if svg or figure.absent],
+        measure=" or ".join(measures).capitalize(),
         stroke=chart.stroke,
         summarize=_summarize,
     )
     return page.encode(errors="backslashreplace").decode()  # JSON can hold half of a surrogate pair.
+
+
+def _measure(run: Run) -> str:
+    return "reward" if run.config.get("run.method", "rl") == "rl" else "loss"
 
 
 def _parts_of_the_reward(runs: Sequence[Run]) -> Iterator[_Figure]:
@@ -106,7 +124,7 @@ def _summarize(run: Run) -> dict[str, Any]:
     def column(name: str, rows: Sequence[Row] = run.metrics) -> list[float]:
         return list(points(rows, name).values())
 
-    rewards, held_out = column("reward")[-_LAST_STEPS:], points(run.evaluations, "reward")
+    rewards, held_out = column(_measure(run))[-_LAST_STEPS:], points(run.evaluations, _measure(run))
     has_nan_gap = any(
         row.get("tokens_checked") and row.get("logprob_diff_max", 0) is None for row in run.metrics
     )

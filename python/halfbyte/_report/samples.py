@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 _CHARACTERS_FOR_A_RUN = 4_000_000
@@ -50,7 +51,7 @@ def _shown(row: Mapping[str, Any], limit: int | None) -> ShownGroup:
     names = [*(parts if len(parts) > 1 else []), "turns", "tool_calls", "tool_errors", "truncated"]
     rollouts = []
     for index, (reward, text) in enumerate(
-        zip(lists.get("rewards", []), lists.get("completions", []), strict=False)
+        zip(lists.get("rewards", repeat("")), lists.get("completions", []), strict=False)
     ):
         values = {name: lists[name][index] for name in names if index < len(lists.get(name, []))}
         details = {

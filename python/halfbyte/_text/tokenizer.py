@@ -102,9 +102,6 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
 
-    def is_special(self, token: int) -> bool:
-        return token in self._special
-
     def encode(self, text: str) -> list[int]:
         """The tokens of `text` alone, with no special tokens added."""
         return list(self._backend.encode(checked_text(text), add_special_tokens=False).ids)

@@ -71,7 +71,7 @@ def _closed(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
     ends = [
         place for place in range(max(start - 1, 0), len(reply)) if reply[place] in tokenizer.eos_token_ids
     ]
-    specials = [place for place in tail if tokenizer.is_special(reply[place])]
+    specials = [place for place in tail if reply[place] in tokenizer.special_tokens]
     if ends or (specials and tokenizer.has_chat_template):
         return reply[: (ends[0] if ends else specials[-1]) + 1]
     return [*reply, *tokenizer.eos_token_ids[:1]]

@@ -50,14 +50,13 @@ def run(
     callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Trains in a folder that the caller holds, and returns the summary, to which `notes` are added."""
-    signals = StopSignals()
-    for warning in config.settings.training_warnings():
+    signals, kind = StopSignals(), METHODS[config.run.method]
+    for warning in kind.warnings(config):
         _log.warning(warning)
     check_trackers(config)
     check_storable(config)
     folder.refuse_as_inputs(config)
     # Once: a restart must see the same rows, and a generator has no second turn.
-    kind = METHODS[config.run.method]
     inputs = kind.load_inputs(config)
     if config.run.epochs:
         steps = kind.steps_in(config.run.epochs, len(inputs.data.rows), config.native["rl"]["prompts"])

@@ -31,6 +31,10 @@ class Method(ABC):
     def __init__(self, config: Config, inputs: Inputs, stack: ExitStack) -> None: ...
 
     @classmethod
+    def warnings(cls, config: Config) -> list[str]:
+        return config.settings.training_warnings()
+
+    @classmethod
     def load_inputs(cls, config: Config) -> Inputs:
         return load_inputs(config)
 

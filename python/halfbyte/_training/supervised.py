@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from halfbyte import _core
 from halfbyte._cluster.engine import AnyEngine
-from halfbyte._config import Config
+from halfbyte._config import Config, native_settings
 from halfbyte._console import Progress
 from halfbyte._data.demonstrations import loss_tokens
 from halfbyte._errors import InputError
@@ -32,6 +32,11 @@ class Supervised(Method):
     }
 
     _config: Config
+
+    @classmethod
+    def warnings(cls, config: Config) -> list[str]:
+        """Those about groups and sampling are for policy gradients."""
+        return native_settings({"recipe": config.native["recipe"]}).training_warnings()
 
     @staticmethod
     def refuse_unused(config: Config, more: Mapping[str, Any]) -> None:

@@ -128,17 +128,17 @@ def launch(
 
 
 def _check_method(configured: str, method: str) -> None:
-    if configured != method:
+    if configured != method and configured in COMMANDS:
         raise InputError(
             f'these settings have run.method = "{configured}"; use `halfbyte {COMMANDS[configured]}`'
         )
 
 
 def _resumed_config(folder: RunFolder, method: str, layers: list[Layer]) -> Config:
+    before = read_toml(folder.config)
+    _check_method(before.get("run", {}).get("method", "rl"), method)
     folder.check_resumable()
     config = build_config([*read_layers(folder.config, {}), *layers])
-    before = read_toml(folder.config)
-    _check_method(config.run.method, method)
     for name, section in saved_sections(config).items():
         for key, value in section.items():
             if (earlier := before.get(name, {}).get(key, value)) != value and name != "run":
