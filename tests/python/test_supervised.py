@@ -70,6 +70,7 @@ def taught(tokenizer, messages, **arguments):
     [
         ("smollm2", "<|im_end|>", 1),
         ("llama3_1", "<|eot_id|>", 1),
+        ("llama3_1_v2", "<|eot_id|>", 1),  # It always opens another turn.
         ("gemma3", "<end_of_turn>", 1),
         ("phi3", "<|end|>", 1),
         ("mistral", "</s>", 1),
@@ -110,6 +111,33 @@ def test_calls_are_in_the_loss_and_tools_results_are_not(tiny_model, tmp_path, n
     ]
     assert "Adds." in before and "adder" in call and "41" in call and call.endswith(end)
     assert "RESULT" in later and "RESULT" not in call + answer and answer.endswith(f"Done.{end}")
+
+
+def test_a_turn_without_reasoning_is_not_taught_as_reasoning(tiny_model, tmp_path):
+    ((before, text),), _ = taught(
+        family(tiny_model, tmp_path, "nemotron_3_nano", "<|im_end|>"), chat("Q", "A")
+    )
+    assert before.endswith("<think></think>") and text == "A<|im_end|>"
+
+
+def test_a_template_may_move_the_system_prompt_to_the_latest_question(tiny_model, tmp_path):
+    template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}"
+        "{{ m.content }}]{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+    )
+    tokenizer = Tokenizer(with_template(tiny_model, tmp_path, template, "</s>"))
+    turns = taught(tokenizer, [{"role": "system", "content": "S"}, *chat("1", "one", "2", "two")])
+    assert turns == ([["[S1]", " one</s>"], ["[1] one</s>[S2]", " two</s>"]], 2)
+
+
+@pytest.mark.parametrize(
+    "template", ["", "{% for m in messages %}{{ m.content }}{{ eos_token }}.{% endfor %}"]
+)
+def test_a_reply_may_quote_the_end_token_or_end_with_it(tiny_model, tmp_path, template):
+    tokenizer = Tokenizer(with_template(tiny_model, tmp_path, template, "</s>"))
+    tokenizer = tokenizer if template else tokenizer.without_chat_template()
+    for reply, expected in (("Type </s> here", "Type </s> here</s>"), ("Done</s>", "Done</s>")):
+        assert taught(tokenizer, chat("Q", reply))[0][0][1] == expected
 
 
 def test_a_template_that_cannot_show_a_call_is_refused(tiny_model, tmp_path):

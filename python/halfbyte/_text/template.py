@@ -59,9 +59,14 @@ class ChatTemplate:
 
         context, reply = prompt, whole[len(prompt) :]
         if not whole.startswith(prompt):
-            opening = os.path.commonprefix([around_mark()[0], whole])  # noqa: RUF071
+            opening = _common_start(before := around_mark()[0], whole)
+            if opening != before:  # They may part in the middle of a tag.
+                opening = opening[: max(opening.rfind(">"), opening.rfind("\n")) + 1]
             reply = whole[len(opening) :]
-            if prompt.startswith(opening):  # The prompt begins the turn otherwise than this one begins.
+            past = _common_start(prompt, self._render(history, arguments, add_generation_prompt=False))
+            if whole.startswith(
+                past
+            ):  # The prompt opens the turn for reasoning and it has none, or the reverse.
                 context = opening
             elif not prompt[-1:].isspace():  # The template has rewritten what came before.
                 reply = opening[len(opening.rstrip()) :] + reply
@@ -115,6 +120,10 @@ class ChatTemplate:
                     f"{message['role']!r:.40}; use one of {', '.join(ROLES)}"
                 )
         return text
+
+
+def _common_start(one: str, other: str) -> str:
+    return os.path.commonprefix([one, other])  # noqa: RUF071
 
 
 def _ends_with(text: str, mark: str) -> bool:

@@ -46,7 +46,7 @@ def encode_reply(
     context, reply = _encode(tokenizer, *tokenizer.render_reply(chat, system, template_args))
     if not context:
         raise InputError("the prompt gives no tokens; mend or remove it")
-    return context, _closed(tokenizer, reply)
+    return context, _closed(tokenizer, reply, chat[-1]["content"])
 
 
 def _encode(tokenizer: Tokenizer, context_text: str, reply_text: str) -> tuple[list[int], list[int]]:
@@ -61,17 +61,17 @@ def _encode(tokenizer: Tokenizer, context_text: str, reply_text: str) -> tuple[l
     return whole[:shared], whole[shared:]
 
 
-def _closed(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
+def _closed(tokenizer: Tokenizer, reply: list[int], content: str) -> list[int]:
     """Up to the token that ends the turn. What a template puts after it, the model never draws."""
-    start = len(reply)
-    while start > 0 and not tokenizer.decode(reply[start - 1 : start]).strip():
-        start -= 1
-    tail = range(start, len(reply))
-    # An end token that is not marked as special has text, so it comes just before the tail.
-    ends = [
-        place for place in range(max(start - 1, 0), len(reply)) if reply[place] in tokenizer.eos_token_ids
-    ]
-    specials = [place for place in tail if reply[place] in tokenizer.special_tokens]
-    if ends or (specials and tokenizer.has_chat_template):
-        return reply[: (ends[0] if ends else specials[-1]) + 1]
+    ends = [place for place, token in enumerate(reply) if token in tokenizer.eos_token_ids]
+    if len(ends) > 1 or not tokenizer.has_chat_template:  # The text may quote one, or end with one itself.
+        quoted = sum(token in tokenizer.eos_token_ids for token in tokenizer.encode(content.rstrip())[:-1])
+        ends = ends[quoted:]
+    if ends:
+        return reply[: ends[0] + 1]
+    for place in reversed(range(len(reply))) if tokenizer.has_chat_template else ():
+        if reply[place] in tokenizer.special_tokens:  # The template's own, which the configs do not list.
+            return reply[: place + 1]
+        if tokenizer.decode(reply[place : place + 1]).strip():
+            break
     return [*reply, *tokenizer.eos_token_ids[:1]]
