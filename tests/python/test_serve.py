@@ -92,7 +92,7 @@ def test_top_logprobs_are_the_likeliest_tokens(server, policy):
 def test_parts_of_characters_keep_their_own_logprobs_and_bytes(server):
     options = {"model": "tiny", "max_tokens": 40, "seed": 1}
     steps = server.client.completions.create(prompt="a", logprobs=20, **options).choices[0].logprobs
-    assert all(len(top) == 20 for top in steps.top_logprobs)
+    assert all(len(top) in (20, 21) for top in steps.top_logprobs)  # With the drawn token.
     assert any(token.startswith("bytes:\\x") for token in steps.tokens)
     chat = server.client.chat.completions.create(messages=CHAT, logprobs=True, **options).choices[0]
     spelled = b"".join(bytes(entry.bytes) for entry in chat.logprobs.content)

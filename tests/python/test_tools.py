@@ -157,6 +157,20 @@ def test_a_malformed_call_is_a_call_with_an_error(syntax, text):
     assert content == "" and call.error.startswith("Malformed tool call")
 
 
+def test_a_template_may_only_mention_its_syntax(tiny_model, tmp_path, caplog):
+    """As Granite 3's does, which passes over a message's `tool_calls`."""
+    template = "{{ tools | tojson }} Respond with MARK.{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer = tokenizer_with(
+        tiny_model, tmp_path, template.replace("MARK", "<|tool_call|>"), ["<|tool_call|>"]
+    )
+    assert ReplyReader(tokenizer).parse(
+        tokenizer.encode(f"<|tool_call|>[{ADD_JSON}]"), "", SCHEMAS
+    ).calls == [ADD]
+    assert not caplog.messages
+    with pytest.raises(hb.InputError, match="a syntax that Halfbyte does not read"):
+        ReplyReader(tokenizer_with(tiny_model, tmp_path, template)).parse([1], "", SCHEMAS)
+
+
 def test_json_that_is_an_answer_is_no_call():
     assert LLAMA.split('{"name": "Ada"}', SCHEMAS) == ('{"name": "Ada"}', [])
 
@@ -313,7 +327,7 @@ def test_each_row_chooses_among_several_environments(model, tmp_path):
         def get_reward(self):
             return self.level
 
-    data = [{"environment": "ledger", "level": 1}, {"environment": "empty", "level": 7}]
+    data = [{"environment": "ledger", "level": 1}, {"Environment": "Empty ", "level": 7}]
     factories = {"ledger": Ledger, "empty": Empty}
     row, groups = play(model, tmp_path / "run", "AA", data=data, environment_factory=factories, reward=None)
     assert (row["reward/Ledger"], row["reward/Empty"], row["reward"]) == (3, 7, 5)
@@ -353,16 +367,25 @@ def test_from_the_command_line(model, tmp_path):
     )
 
 
+class Silent(Ledger):
+    def reset(self, **kwargs):
+        return None
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ({"tools": [add, add]}, "two tools are called add"),
         ({"tools": [tokenizer_with, "missing.py:f"]}, "no such tool file"),
         ({"tools": [add], "environment": Ledger}, "one or the other"),
+        (
+            {"environment_factory": Silent, "data": [{"level": "A", "answer": "3"}]},
+            "has no prompt, and reset returned none",
+        ),
         ({"environment_factory": dict}, "needs a method reset"),
     ],
 )
-def test_bad_tools_are_refused_at_the_start(model, tmp_path, flags, message):
+def test_bad_tools_are_refused(model, tmp_path, flags, message):
     with pytest.raises(hb.InputError, match=message):
         play(model, tmp_path, "A", **flags)
 

@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from halfbyte._data import Row
+from halfbyte._data.columns import fold, value_at
 from halfbyte._errors import InputError
 from halfbyte._rewards.loading import load_named, users_traceback
 from halfbyte._rewards.settings import name_of
@@ -85,13 +86,16 @@ class Toolbox:
     def kind_of(self, row: Row) -> str | None:
         if None in self._kinds:
             return None
-        name = row.columns.get("environment")
-        if not isinstance(name, str) or name not in self._kinds:
+        name = value_at(row.columns, ("environment",))
+        known = [kind for kind in self._kinds if kind == name] or [
+            k for k in self._kinds if fold(k) == fold(name)
+        ]
+        if len(known) != 1:
             raise InputError(
                 f'{row.origin} has the "environment" {name!r}; with several factories, each row must name '
                 f"one of {list(self._kinds)}"
             )
-        return name
+        return known[0]
 
     def open(self, row: Row) -> "Session":
         name = self.kind_of(row)
@@ -150,7 +154,9 @@ class Session:
         """What the environment adds to the prompt."""
         if self.environment is None:
             return ""
-        columns = {key: v for key, v in row.columns.items() if key != "environment" or self._name is None}
+        columns = {
+            key: v for key, v in row.columns.items() if fold(key) != "environment" or self._name is None
+        }
         observation = self._call(partial(self.environment.reset, **copy.deepcopy(columns)))
         if not isinstance(text := _text_of_parts(observation or ""), str):
             raise InputError(f"reset returned {reprlib.repr(observation)}; return text or None")

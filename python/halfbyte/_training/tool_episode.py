@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from halfbyte._data.tokenized import template_args_of
+from halfbyte._errors import InputError
 from halfbyte._rewards import Completion
 from halfbyte._text import Message
 from halfbyte._text.answers import Response
@@ -30,6 +31,8 @@ class ToolEpisode(Episode):
         self._observation = session.reset(row)
         chat: Any = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         self._prompt = [*chat[:-1], {**chat[-1], "content": chat[-1]["content"] + self._observation}]
+        if not any(message["content"].strip() for message in self._prompt):
+            raise InputError("the row has no prompt, and reset returned none; see data.prompt_column")
         arguments = template_args_of(row, self._stage.data) | {"tools": session.schemas or None}
         is_as_loaded = not settings.environment_factory and not row.columns.get("tools")
         tokens = self.group.prompt if is_as_loaded else self._encode_prompt(self._prompt, arguments)
