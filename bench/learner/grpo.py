@@ -11,6 +11,7 @@ import runpy
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import runs
@@ -18,6 +19,16 @@ import runs
 import halfbyte as hb
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "grpo.py"))
+
+
+def timed(call: Callable, seconds: list[float]) -> Callable:
+    def wrapped(*arguments: object, **options: object) -> object:
+        started = time.perf_counter()
+        result = call(*arguments, **options)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    return wrapped
 
 
 def main() -> None:
@@ -33,6 +44,9 @@ def main() -> None:
 
     rows, own = runs.read_rows(arguments.data), []
     learner = hb.Learner.load(arguments.model, arguments.recipe)
+    spent: dict[str, list[float]] = {}
+    for name in ("generate", "backward", "step"):
+        setattr(learner, name, timed(getattr(learner, name), spent.setdefault(name, [])))
     for step in range(arguments.steps):
         started, batch = time.perf_counter(), rows[step * arguments.prompts :][: arguments.prompts]
         row = EXAMPLE["grpo_step"](learner, batch, max_tokens=arguments.max_tokens)
@@ -47,6 +61,9 @@ def main() -> None:
             "seconds_median": statistics.median(seconds),
             "seconds_mean": statistics.fmean(seconds),
         }
+    for name in ("seconds_sampling", "seconds_training"):
+        result["train"][name] = statistics.fmean(row[name] for row in built_in[2:])
+    result["example"] |= {f"seconds_{name}": statistics.fmean(each[2:]) for name, each in spent.items()}
     gaps = [ours["reward"] - theirs["reward"] for ours, theirs in zip(own, built_in, strict=True)]
     result["reward_difference"] = statistics.fmean(gaps)
     result["standard_error"] = statistics.stdev(gaps) / len(gaps) ** 0.5
