@@ -106,6 +106,8 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, save):
         ({"question": "Q", "choices": {"text": ["x"], "label": ["1"]}, "answerKey": "1"}, "Q\n\n1. x", "1"),
         ({"question": "Q", "A": "x", "B": "y", "C": 0, "answer": "C"}, "Q\n\nA. x\nB. y\nC. 0", "C"),
         ({"prompt": "Q (A) x (B) y", "choices": ["x", "y"], "answer": "A"}, "Q (A) x (B) y", "A"),
+        ({"question": "Solve", "a": 1, "b": 2, "c": 1, "answer": 1}, "Solve", 1),
+        ({"instruction": "Sort", "input": [2, 1]}, "Sort\n\n[2, 1]", None),
         ({"prompt": None, "question": "Q", "label": "", "answer": 2}, "Q", 2),
     ],
 )

@@ -80,8 +80,9 @@ def test_the_tokenizer_and_the_generation_config_go_along(tiny_model, tmp_path):
     (model / "chat_template.jinja").write_text("{{ messages[0].content }}")
     (model / "generation_config.json").write_text('{"eos_token_id": 3}')
     export(model, "modelopt", tmp_path / "out")
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         assert (tmp_path / "out" / name).read_bytes() == (model / name).read_bytes()
+    assert json.loads((tmp_path / "out/generation_config.json").read_text()) == {"eos_token_id": [3, 256]}
 
 
 def test_input_scales_are_the_largest_inputs_and_cover_idle_experts(tmp_path, device):

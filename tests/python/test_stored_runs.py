@@ -14,7 +14,7 @@ import halfbyte as hb
 CHECKPOINT = "run/checkpoints/step-000002"
 
 
-@pytest.fixture(params=["whole", "lean-in-two-parts"], autouse=True)
+@pytest.fixture(params=["whole", "lean-in-two-parts", "with-fingerprints"], autouse=True)
 def unpacked(request, tmp_path, monkeypatch):
     shutil.unpack_archive(ARCHIVES / f"{request.param}.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -56,3 +56,8 @@ def test_it_is_reported():
     result = halfbyte("report", "run", "--out", "report.html")
     assert result.returncode == 0, result.stderr
     assert read_rows("run/samples.jsonl")[-1]["prompt"] in Path("report.html").read_text()
+
+
+def test_it_resumes_as_the_same_run(caplog):
+    take_third_step("run")
+    assert "no longer the same run" not in caplog.text and not Path("run/model-2").exists()

@@ -73,7 +73,7 @@ def _with_nulls(array: Any, values: Iterable[Any]) -> list[Any]:
 
 def _lists(array: Any) -> Iterator[list[Any]]:
     items, start = _values(array.flatten()), 0
-    for length in array.value_lengths().fill_null(0).to_pylist():
+    for length in (length or 0 for length in array.value_lengths().to_pylist()):
         yield items[start : start + length]
         start += length
 

@@ -16,7 +16,7 @@ from halfbyte._text.prompts import checked_prompt, is_token_ids
 _CONTEXT_COLUMNS = ("context", "passage", "paragraph", "article", "story", "body")
 _CHOICE_COLUMNS = ("choices", "options")
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
-_ONE_CHOICE = re.compile(r"(?:(?:option|choice)_?)?([a-j])")
+_ONE_CHOICE = re.compile(r"(?:(?i:option|choice)[ _-]?[a-jA-J]|[A-J])")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _QUOTED_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
@@ -46,7 +46,7 @@ class Assembler:
         self._before = [] if is_instruction else among(*_CONTEXT_COLUMNS)
         self._after = among("input", *_CONTEXT_COLUMNS) if is_instruction else []
         self._choices = among(*_CHOICE_COLUMNS)[:1]
-        lettered = {match[1].upper(): keys[name] for name in keys if (match := _ONE_CHOICE.fullmatch(name))}
+        lettered = {str(key)[-1].upper(): key for key in others if _ONE_CHOICE.fullmatch(str(key))}
         self._lettered = dict(sorted(lettered.items())) if {"A", "B", "C"} <= lettered.keys() else {}
         self._system, self._history = among(*_SYSTEM_COLUMNS)[:1], among("history")
         self.used: dict[str, None] = {}
@@ -89,7 +89,10 @@ class Assembler:
             value = row.columns.get(column)
             if isinstance(value, list) and all(isinstance(item, str) for item in value):
                 value = "\n\n".join(value)
-            if _is_scalar(value) and not is_blank(value):
+            is_text = _is_scalar(value) or (
+                fold(column) == "input" and isinstance(value, list | dict) and value
+            )
+            if is_text and not is_blank(value):
                 self.used[column] = None
                 texts.append(str(value))
         return texts

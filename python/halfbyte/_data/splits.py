@@ -180,8 +180,8 @@ def _refuse_doubts(name: str, files: Sequence[str], wanted: str) -> None:
     variants = sorted(kind for kind in kinds if _WORDS[wanted].match(kind) and not split_called(kind))
     if variants and len(kinds) > 1:
         raise InputError(
-            f'{name} has several splits like "{wanted}"; set data.split to one of {sorted(kinds)}, '
-            "or give a glob to join them"
+            f'{name} has several splits like "{wanted}"; set data.split to one of {variants}, '
+            "or name the files to read"
         )
 
 

@@ -38,7 +38,7 @@ class Fingerprints:
             "data": _of_data(inputs.data),
             "eval": _of_data(inputs.held_out) if inputs.held_out else None,
             "model": _of_model(inputs.files.folder),
-            "code": {file: digest(Path(file)) for file in _python_files(saved_sections(config))},
+            "code": {Path(file).name: digest(Path(file)) for file in _python_files(saved_sections(config))},
         }
 
     def save(self, checkpoint: Path) -> None:
