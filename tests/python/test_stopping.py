@@ -136,6 +136,17 @@ def test_a_resumed_run_names_each_input_that_changed(model, tmp_path, caplog):
         assert words in said
 
 
+def test_a_resumed_run_names_a_changed_teacher_and_changed_replies(model, tmp_path):
+    teacher = Path(shutil.copytree(model, tmp_path / "teacher"))
+    flags = ["--model", model, "--data=data.jsonl", "--steps=1", "--prompts=2", "--device=cpu", "--resume"]
+    for deviation, reply in [(0.1, "Yes"), (0.2, "No")]:
+        make_model(teacher, **SHAPE, initializer_range=deviation)
+        write_rows(tmp_path / "data.jsonl", [{"prompt": "Well?", "completion": reply}] * 2)
+        distilled = command(tmp_path, "distill", *flags, "--teacher=teacher", "--max-tokens=2", "--out=a")
+        tuned = command(tmp_path, "sft", *flags, "--out=b")
+    assert "the teacher has changed" in distilled.stderr and "other demonstrations" in tuned.stderr
+
+
 @pytest.mark.parametrize(
     ("rows", "words"),
     [

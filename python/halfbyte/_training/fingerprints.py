@@ -11,7 +11,9 @@ from typing import Any
 from halfbyte._config import Config
 from halfbyte._config.files import saved_sections
 from halfbyte._data import TokenizedDataset
+from halfbyte._data.demonstrations import Demonstrations
 from halfbyte._errors import InputError
+from halfbyte._hub import resolve_model
 from halfbyte._owned import digest
 from halfbyte._records import FORMAT_VERSION, StepLog, to_json, write_atomically
 from halfbyte._text import read_json_object
@@ -27,6 +29,7 @@ _DATA_CHANGES = {
     "prompts": "has other prompts than before",
     "order": "has its rows in another order, so some prompts will be skipped and others repeated",
     "labels": "has other labels than before",
+    "replies": "has other demonstrations than before",
     "tokens": "gives other tokens than before; the tokenizer, the chat template or its arguments changed",
 }
 
@@ -34,10 +37,12 @@ _DATA_CHANGES = {
 class Fingerprints:
     def __init__(self, config: Config, inputs: Inputs) -> None:
         self._data, self._model = inputs.data, str(config.model.path)
+        teacher = str(config.model.teacher)
         self._values: dict[str, Any] = {
             "data": _of_data(inputs.data),
             "eval": _of_data(inputs.held_out) if inputs.held_out else None,
             "model": _of_model(inputs.files.folder),
+            "teacher": _of_model(resolve_model(teacher)) if teacher and teacher != self._model else {},
             "code": {Path(file).name: digest(Path(file)) for file in _python_files(saved_sections(config))},
         }
 
@@ -59,6 +64,8 @@ class Fingerprints:
         for part in _differing(before.get("model", {}), now["model"], ("weights", "config")):
             effect = ", so a KL term has another reference" if part == "weights" else ""
             changes.append(f"the starting model, {self._model}, has changed in its {part}{effect}")
+        if now["teacher"] and _differing(before.get("teacher", {}), now["teacher"], ("weights", "config")):
+            changes.append("the teacher has changed")
         return changes + [
             f"{file} has been edited" for file in _differing(before.get("code", {}), now["code"], now["code"])
         ]
@@ -92,6 +99,8 @@ def _of_data(data: TokenizedDataset) -> dict[str, str]:
         sums["prompts"] += prompt
         sums["labels"] += _hash(f"{prompt} {to_json({'label': row.label})}")
         sums["tokens"] += _hash(str(tokens))
+    if isinstance(data, Demonstrations):
+        sums["replies"] = sum(_hash(str(data.of_row(index))) for index in range(len(data.rows)))
     return {"order": order.hexdigest()[:32], **{name: f"{total:x}" for name, total in sums.items()}}
 
 
