@@ -169,7 +169,7 @@ class Learner(Policy):
                 tokens.append(token_ids(each, f"completion {index}"))
                 continue
             tokenizer, prompt = self._tokenizer(), given[index] if index < len(given) else [0]
-            chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            chat: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             if is_token_ids(chat) or chat[-1]["role"] == "assistant":  # The turn has begun already.
                 tokens.append([*tokenizer.encode(each), *tokenizer.eos_token_ids[:1]])
                 continue

@@ -258,7 +258,6 @@ def test_a_student_comes_closer_to_its_own_unquantized_weights(tiny_model, tmp_p
     held_out = {"eval.source": [f"Question {n}:" for n in range(30, 94)], "recipe.activation_scope": "none"}
     supervise("distill", tiny_model, tmp_path / "own", steps=30, set=held_out, **flags)
     before, after = (row["loss"] for row in read_rows(tmp_path / "own" / "eval.jsonl"))
-    print(before, after)
     assert 0 < after < before
 
 

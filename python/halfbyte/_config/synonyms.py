@@ -19,6 +19,8 @@ _THEIR_NAMES = {
     "rl.group": "n n_samples_per_prompt num_generations",
     "rl.prompts": "batch_size rollout_batch_size train_batch_size",
     "rl.steps": "max_steps num_rollout total_training_steps",
+    "run.epochs": "num_epoch num_train_epochs total_epochs",
+    "run.keep_best": "load_best_model_at_end",
     "run.out": "output_dir",
     "run.save_every": "save_freq save_interval save_steps",
     "sampling.max_tokens": "max_completion_length max_response_length rollout_max_response_len",

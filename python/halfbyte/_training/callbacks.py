@@ -79,7 +79,9 @@ class Step:
                 raise InputError(f"a callback cannot log {name!r}: choose a name that the run does not use")
             if not isinstance(value, numbers.Real):
                 raise InputError(f'a callback logged {value!r:.80} as "{name}"; it must be a number')
-            self.metrics[name] = self._logged[name] = value if type(value) is int else float(value)
+            self.metrics[name] = self._logged[name] = (
+                int(value) if isinstance(value, numbers.Integral) else float(value)
+            )
 
     def save(self) -> None:
         """Asks for a checkpoint of this step."""

@@ -33,7 +33,7 @@ _OF_SAMPLING = (
 class Distillation(Supervised):
     def __init__(self, config: Config, inputs: Inputs, stack: ExitStack) -> None:
         self._config, (files, self._data, self._held_out) = config, inputs
-        self._judge = _NoJudge(files)
+        self._judge, self._student = _NoJudge(files), files.folder
         self.longest_prompt = max(map(len, self._data.token_ids))
         is_own = config.model.teacher == config.model.path
         self._teacher = resolve_model(config.model.teacher, revision=config.model.revision if is_own else "")
@@ -66,7 +66,12 @@ class Distillation(Supervised):
                 f"the teacher takes {needed / 2**30:.1f} GiB, which leaves the student none; choose a "
                 "smaller one, or raise engine.device_memory_gib"
             )
-        return config.with_native("engine", device_memory_gib=left)
+        config = config.with_native("engine", device_memory_gib=left)
+        try:
+            _core.plan(self._student, config.settings, True, capacity, self.longest_prompt)
+        except InputError as error:
+            raise InputError(f"beside the teacher's {needed / 2**30:.1f} GiB, {error}") from None
+        return config
 
     def start(self, engine: AnyEngine) -> _core.Loop:
         for prompts in filter(None, (self._data, self._held_out)):

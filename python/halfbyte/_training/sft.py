@@ -68,7 +68,9 @@ class Sft(Supervised):
 
     def engine_config(self, config: Config) -> Config:
         """Nothing is sampled, and the longest row counts as a prompt."""
-        return config.with_native("sampling", max_tokens=1).with_native("engine", max_sequences=1)
+        return config.with_native("sampling", max_tokens=1).with_native(
+            "engine", kv_tokens=self.longest_prompt + 1
+        )
 
     def start(self, engine: AnyEngine) -> _core.Loop:
         vocabulary = engine.vocabulary
