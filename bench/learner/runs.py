@@ -27,8 +27,9 @@ def write_rows(path: Path, rows: list[dict]) -> Path:
 
 
 def run(command: str, arguments: argparse.Namespace, out: Path, *more: object) -> dict:
-    """Returns the summary. It saves no weights."""
+    """Returns the summary. It saves no weights. The learning rate of SFT and distillation falls linearly."""
     flags = [f"--{name}={getattr(arguments, name)}" for name in ("model", "steps", "prompts", "recipe")]
+    flags += [] if command == "train" else ["--set=optimizer.decay=linear"]
     unsaved = ["--set=run.save_checkpoints=false", "--set=run.save_model=false"]
     line = [sys.executable, "-m", "halfbyte", command, *flags, *unsaved, f"--out={out}", "--json", *more]
     return json.loads(subprocess.run(list(map(str, line)), check=True, stdout=subprocess.PIPE).stdout)

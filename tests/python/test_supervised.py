@@ -224,7 +224,7 @@ def test_bad_input_is_refused_before_anything_is_written(tiny_model, tmp_path, m
 
 @pytest.mark.parametrize("method", ["sft", "distill"])
 def test_a_run_learns_resumes_and_is_reported(tiny_model, tmp_path, device, method, request):
-    settings = {"eval.source": [{"prompt": "Say 77:", "completion": "It is 77."}], "optimizer.decay": "none"}
+    settings = {"eval.source": [{"prompt": "Say 77:", "completion": "It is 77."}]}
     flags = {"data": PAIRS, "prompts": 4, "lr": 2e-3, "device": device, "set": settings}
     if method == "distill":  # A deeper teacher, whose head has more padding.
         teacher = make_model(
@@ -255,7 +255,11 @@ def test_a_student_comes_closer_to_its_own_unquantized_weights(tiny_model, tmp_p
     assert (
         supervise("distill", tiny_model, tmp_path / "same", recipe="bf16", steps=1, **flags)[0]["loss"] == 0
     )
-    held_out = {"eval.source": [f"Question {n}:" for n in range(30, 94)], "recipe.activation_scope": "none"}
+    held_out = {
+        "eval.source": [f"Question {n}:" for n in range(30, 94)],
+        "recipe.activation_scope": "none",
+        "optimizer.decay": "linear",
+    }
     supervise("distill", tiny_model, tmp_path / "own", steps=30, set=held_out, **flags)
     before, after = (row["loss"] for row in read_rows(tmp_path / "own" / "eval.jsonl"))
     assert 0 < after < before

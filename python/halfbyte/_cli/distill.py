@@ -20,9 +20,7 @@ def command(
     group: Annotated[int | None, option("--group", "N", "Rollouts of each prompt. Default: 1.")] = None,
     max_tokens: options.MaxTokens = None,
     max_staleness: options.MaxStaleness = None,
-    lr: Annotated[
-        float | None, option("--lr", "X", "The learning rate. Default: 2e-5, falling to 0.")
-    ] = None,
+    lr: Annotated[float | None, option("--lr", "X", "The learning rate. Default: 2e-5.")] = None,
     seed: options.Seed = None,
     save_every: options.SaveEvery = None,
     out: options.Out = None,

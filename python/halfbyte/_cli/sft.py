@@ -20,9 +20,7 @@ def command(
     max_tokens: Annotated[
         int | None, option("--max-tokens", "N", "Longer rows are left out. Default: 8192.")
     ] = None,
-    lr: Annotated[
-        float | None, option("--lr", "X", "The learning rate. Default: 2e-5, falling to 0.")
-    ] = None,
+    lr: Annotated[float | None, option("--lr", "X", "The learning rate. Default: 2e-5.")] = None,
     seed: options.Seed = None,
     save_every: options.SaveEvery = None,
     out: options.Out = None,

@@ -26,7 +26,6 @@ _METRICS = "loss entropy grad_norm grad_spike updates_skipped lr expert_load tok
 class Supervised(Method):
     defaults: ClassVar[Mapping[str, Any]] = {
         "optimizer.lr": 2e-5,
-        "optimizer.decay": "linear",
         "algorithm.averaging": "token",
         "rl.group": 1,
     }

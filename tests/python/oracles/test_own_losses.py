@@ -9,7 +9,7 @@ from support import read_rows, supervise, with_template
 
 import halfbyte as hb
 
-PLAIN_SGD = {"optimizer.kind": "sgd", "optimizer.clip_norm": 0, "optimizer.decay": "none"}
+PLAIN_SGD = {"optimizer.kind": "sgd", "optimizer.clip_norm": 0}
 
 
 def gradients_of(model):
@@ -97,7 +97,12 @@ def test_sft_has_the_losses_of_trls_trainer(tiny_model, tmp_path):
         {"role": role, "content": f"{role[0]} {3**n}"} for n in range(12) for role in ("user", "assistant")
     ]
     rows = [{"messages": turns[2 * n : 2 * n + 2 + 2 * (n % 3)]} for n in range(9)]
-    settings = {"rl.shuffle": False, "optimizer.beta2": 0.999, "eval.source": rows[7:]}
+    settings = {
+        "rl.shuffle": False,
+        "optimizer.beta2": 0.999,
+        "optimizer.decay": "linear",
+        "eval.source": rows[7:],
+    }
     flags = {"recipe": "fp32", "epochs": 2, "prompts": 3, "lr": 1e-3}
     ours = supervise("sft", model, tmp_path / "run", data=rows[:7], set=settings, **flags)
 
