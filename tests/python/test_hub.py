@@ -124,6 +124,7 @@ def cache(monkeypatch, tmp_path):
             (tmp_path / repository / name).write_text(text)
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", unreachable)
     for request in ("repo_info", "list_repo_tree"):
         monkeypatch.setattr(huggingface_hub.HfApi, request, unreachable)
