@@ -20,6 +20,7 @@ struct TokenRecord {
   Version version = 0;          ///< The weights that drew it.
   Version context_version = 0;  ///< The oldest weights that computed any of its context.
   bool in_loss = true;          ///< False for a token that the environment wrote.
+  float entropy = 0;            ///< Of the distribution that it was drawn from.
 };
 
 struct Rollout {

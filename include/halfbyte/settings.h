@@ -24,6 +24,9 @@ enum class BackwardMode : std::uint8_t { kDequantized, kHighPrecision, kQuantize
 /// A trainer whose format is not the sampler's gives up the promise.
 enum class TrainerFormat : std::uint8_t { kSame, kBf16, kMxfp8, kNvfp4 };
 
+/// How keys and values are rounded, in the sampler's cache and in the trainer alike.
+enum class KvFormat : std::uint8_t { kBf16, kInt8 };
+
 /// What is quantized, and how. The defaults are the `nvfp4` preset.
 struct Recipe {
   /// "nvfp4", "nvfp4-a16", "nvfp4-baseline", "mxfp8", "bf16", "fp32", or "auto", which is chosen by measuring
@@ -49,6 +52,7 @@ struct Recipe {
   /// How many tokens the rounding of NVFP4 weights is fitted to. 0 rounds plainly, and -1 takes as many as
   /// the model's shape calls for.
   int calibration_tokens = 0;
+  KvFormat kv_format = KvFormat::kBf16;
 };
 
 struct SamplingSettings {
@@ -83,6 +87,7 @@ struct OptimizerSettings {
   Toggle lean_first_moment = Toggle::kAuto;   ///< MXFP8.
   Toggle lean_masters = Toggle::kAuto;        ///< 24 bits.
   Toggle lean_second_moment = Toggle::kAuto;  ///< Factored.
+  Toggle leaner_gradients = Toggle::kAuto;    ///< INT8. It takes the first and the last of those.
 };
 
 enum class Surrogate : std::uint8_t { kTokenClip, kSequenceClip, kCispo };
@@ -150,6 +155,7 @@ struct EngineSettings {
   Toggle offload = Toggle::kAuto;  ///< Keeps masters and moments in host memory.
   double device_memory_gib = 0;    ///< A cap; 0 for all that is free, as for the next.
   double host_memory_gib = 0;      ///< For what is offloaded.
+  int draft_tokens = 6;  ///< The most that speculative decoding guesses for a sequence in a step; 0 for none.
 };
 
 struct Settings {

@@ -75,8 +75,9 @@ Named masters(Engine& engine) {
 Named gradients(Engine& engine) {
   Named named;
   for (ParameterId id = 0; id < engine.model().parameters.size(); ++id) {
-    add_parts(named, engine.model().parameters[id],
-              fetch(engine.backend(), engine.optimizer().gradients()[id]));
+    engine.optimizer().show_gradient(id, [&](const Tensor& gradient) {
+      add_parts(named, engine.model().parameters[id], fetch(engine.backend(), gradient));
+    });
   }
   return named;
 }
@@ -120,7 +121,10 @@ std::map<std::string, Index> sampler_counters(Engine& engine) {
   return {{"active", scheduler.active()},
           {"uncollected", std::ssize(engine.sampler().finished())},
           {"preemptions", scheduler.counters().preemptions},
-          {"cached_tokens", scheduler.counters().cached_tokens}};
+          {"cached_tokens", scheduler.counters().cached_tokens},
+          {"drafted_tokens", scheduler.counters().drafted_tokens},
+          {"accepted_tokens", scheduler.counters().accepted_tokens},
+          {"kv_tokens", Index{scheduler.limits().pages} * kPageTokens}};
 }
 
 }  // namespace

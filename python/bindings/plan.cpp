@@ -23,12 +23,14 @@ nb::dict describe(const MemoryPlan& plan) {
   result["offload_capacity"] = plan.capacity.host_bytes;
   result["kv_tokens"] = plan.kv_tokens;
   result["kv_room_tokens"] = plan.kv_room;
+  result["shared_bytes"] = plan.shared_bytes;
   result["micro_batch_tokens"] = plan.engine.micro_batch_tokens;
   result["recompute"] = name_of(plan.engine.recompute);
   result["lean_gradients"] = plan.state.leanness.gradients;
   result["lean_first_moment"] = plan.state.leanness.first_moment;
   result["lean_masters"] = plan.state.leanness.masters;
   result["lean_second_moment"] = plan.state.leanness.second_moment;
+  result["leaner_gradients"] = plan.state.leanness.int8_gradients;
   return result;
 }
 

@@ -4,7 +4,6 @@ import json
 import logging
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +34,15 @@ def calibrate(
 ) -> Calibrated:
     """Without `measure`, it does only what the recipe needs, which may be nothing."""
     is_random = config.model.random_weights
+    recorded = _core.recorded_settings(folder)
+    was_calibrated = recorded and json.loads(recorded.to_json())["recipe"]["calibration_tokens"]
+    is_lost = (
+        was_calibrated and not _core.stored_settings(folder) and not (folder / _core.ROUNDING_FILE).exists()
+    )
+    if is_lost and config.native["recipe"]["calibration_tokens"]:
+        _log.warning(
+            f"{folder / _core.ROUNDING_FILE} is missing, so this is not quite the policy that was saved"
+        )
     stride = max(1, -(-len(prompts) // _MOST_PROMPTS))
     with tempfile.TemporaryDirectory(prefix="halfbyte-") as scratch:
         file = Path(scratch) / _core.ROUNDING_FILE
@@ -58,7 +66,7 @@ def calibrate(
             _log.warning(f"the KL from BF16 was not measured: {error}")
         rounding = _core.Rounding(file) if file.exists() else None  # It stays open.
 
-    chosen = replace(config, settings=work.settings, native=json.loads(work.settings.to_json()))
+    chosen = config.with_settings(work.settings)
     rows = [_row(each) for each in work.measured] if work.is_done else []
     record = {
         "recipe": recipe_name(chosen.native["recipe"]),

@@ -81,6 +81,15 @@ class ModelFiles:
         texts = [self.tokenizer.token_bytes(token) for token in range(self.tokenizer.size)]
         return _core.TokenTexts(texts, list(self.tokenizer.special_tokens))
 
+    def recipe_figures(self, config: Config) -> dict[str, Any]:
+        """What a summary says of the recipe."""
+        recipe = config.native["recipe"]
+        return {
+            "recipe": recipe["preset"],
+            "calibration_tokens": recipe["calibration_tokens"],
+            "kl_from_bf16": (self.precision or {}).get("kl_from_bf16"),
+        }
+
     def decode(self, tokens: Iterable[int]) -> str:
         """Without a tokenizer there is no text."""
         return self.tokenizer.decode(tokens) if self.tokenizer else ""

@@ -56,10 +56,14 @@ def make_plan(
 def describe_plan(plan: Mapping[str, Any]) -> str:
     """One line that says which plan this is."""
     lean = [words for key, words in _LEAN.items() if plan[key]]
+    if plan["leaner_gradients"]:
+        lean[0] = "INT8 gradients"
     parts = [f"{plan['device_bytes'] / GIB:.3g} GiB" + (" on the GPU" if plan["on_gpu"] else "")]
     if plan["offloaded_bytes"]:
         parts.append(f"{plan['offloaded_bytes'] / GIB:.3g} GiB of optimizer state on the host")
     parts.append(f"experts with {', '.join(lean)}" if lean else "FP32 optimizer state")
+    if plan["shared_bytes"]:
+        parts.append("the KV cache takes turns with the trainer's memory")
     if plan["recompute"] != "off":
         parts.append("activations recomputed")
     return "; ".join(parts)

@@ -13,6 +13,7 @@ from typing import Any
 
 from halfbyte._errors import InputError
 from halfbyte._owned import remove_staged, staging_path
+from halfbyte._text import read_json_object
 
 FORMAT_VERSION = 1
 """Of every file that Python writes into a run's folder."""
@@ -57,6 +58,17 @@ def is_record(path: Path) -> bool:
             return re.match(rb'\{\s*"format_version": \d', file.read(64)) is not None
     except OSError:
         return False
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Without its version."""
+    record = read_json_object(path)
+    if (version := record.pop("format_version", None)) != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade Halfbyte"
+        )
+    return record
 
 
 def check_free_space(folder: Path, needed: int, what: str, mend: str) -> None:

@@ -52,8 +52,16 @@ void Arena::build_pair(Backend& backend, Arena& device, Arena& host,
   device.build(backend, both, purpose, mend);
 }
 
+void Arena::place(std::span<std::byte> memory, const Layout& layout) {
+  clear();
+  base_ = memory.data();
+  layout(*this);
+  ensure(used_ <= std::ssize(memory), "a layout is larger than the memory that it was given");
+}
+
 void Arena::clear() {
-  if (base_ != nullptr) backend_->release(base_);
+  if (base_ != nullptr && backend_ != nullptr) backend_->release(base_);
+  backend_ = nullptr;
   base_ = nullptr;
   used_ = 0;
   buffers_.clear();

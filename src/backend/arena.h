@@ -34,6 +34,8 @@ class Arena {
   static void build_pair(Backend& backend, Arena& device, Arena& host,
                          const std::function<void(Arena&, Arena&)>& layout, const std::string& purpose,
                          const std::string& mend);
+  /// As `build`, in memory that something else owns and that is large enough.
+  void place(std::span<std::byte> memory, const Layout& layout);
   void clear();
 
   Tensor take(std::string name, DType dtype, Index rows, Index cols);
@@ -54,7 +56,7 @@ class Arena {
   const std::vector<Buffer>& buffers() const { return buffers_; }
 
  private:
-  Backend* backend_ = nullptr;
+  Backend* backend_ = nullptr;  ///< Null unless the memory is its own.
   std::byte* base_ = nullptr;
   Index used_ = 0;
   std::vector<Buffer> buffers_;

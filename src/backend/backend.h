@@ -56,7 +56,7 @@ class Backend {
 
   /// Runs `enqueue`, or replays what it enqueued earlier under the same key. The caller promises that equal
   /// keys mean the same ops on the same addresses, and that `enqueue` does nothing but run ops. The staged
-  /// batch may differ in all but its numbers of rows, spans and head rows.
+  /// batch may differ in all but its numbers of rows and head rows.
   virtual void replay(std::uint64_t /*key*/, const std::function<void()>& enqueue) { enqueue(); }
 
 #define HB_DECLARE(Op) virtual void run(const Op& op) = 0;

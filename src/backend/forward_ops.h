@@ -132,7 +132,7 @@ struct Head {
   HeadResult* results = nullptr;       ///< [rows], in the back end's memory.
 };
 
-/// Copies the first `tokens` slots of one KV page to another.
+/// Copies the first `tokens` slots of one KV page to another, whose other slots are then as if never written.
 struct CopyPage {
   KvStore kv{};
   std::int32_t from = 0;

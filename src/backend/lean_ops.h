@@ -72,6 +72,93 @@ struct Factors {
   Tensor means{};    ///< F32 [experts, 1].
 };
 
+/// A gradient in INT8, under a BF16 scale for each 32 values. Each column is first divided by the root of its
+/// factor, which is about what AdamW will divide it by, so that small columns are not lost beside large ones.
+struct Int8Gradient {
+  static constexpr int kFoursInBlock = 8;
+
+  HB_INLINE explicit operator bool() const { return static_cast<bool>(codes); }
+
+  /// Of the four columns at `index`. Before an expert's first update they are all 1. The floor is for a
+  /// column that has had no gradient yet.
+  HB_INLINE Four<float> divisors(Index index) const {
+    constexpr float kLeastShare = 1e-4F;
+    const Index across = codes.cols / 4;
+    const Index expert = index / across / factors.rows.cols;
+    Four<float> result = Four<float>::in(factors.columns, expert * across + index % across);
+    const float mean = factors.means.row<float>()[expert];
+    HB_UNROLL
+    for (int i = 0; i < 4; ++i) result[i] = mean > 0 ? sqrtf(result[i] / mean + kLeastShare) : 1.0F;
+    return result;
+  }
+
+  HB_INLINE Four<float> load_divided(Index index) const {
+    const Four<std::int8_t> own = Four<std::int8_t>::in(codes, index);
+    const float scale = bf16_to_float(scales.row<std::uint16_t>()[index / kFoursInBlock]);
+    return {{own[0] * scale, own[1] * scale, own[2] * scale, own[3] * scale}};
+  }
+
+  Tensor codes{};   ///< U8, read as signed. All zero bytes, here and in the next, are a gradient of zero.
+  Tensor scales{};  ///< BF16 [experts * rows, cols / 32].
+  Factors factors{};
+};
+
+/// sum += increment, rounded stochastically; the increment is then zeroed. A back end calls `add` for each
+/// four, and then `keep` with the largest magnitude that it returned for the block of 32.
+struct AddToInt8 {
+  HB_INLINE Four<float> add(Index index) const {
+    const Four<float> added = Floats{increment}.load(index);
+    const Four<float> divisors = sum.divisors(index);
+    Four<float> result = sum.load_divided(index);
+    Floats{increment}.store(index, {});
+    HB_UNROLL
+    for (int i = 0; i < 4; ++i) result[i] += added[i] / divisors[i];
+    return result;
+  }
+
+  /// Magnitudes are ordered as their bits are, with NaN last. So one value that is not finite spoils the
+  /// block's scale.
+  HB_INLINE static std::uint32_t largest_bits(const Four<float>& four, std::uint32_t so_far = 0) {
+    HB_UNROLL
+    for (int i = 0; i < 4; ++i)
+      so_far = to_bits(magnitude(four[i])) > so_far ? to_bits(magnitude(four[i])) : so_far;
+    return so_far;
+  }
+
+  HB_INLINE void keep(Index index, const Four<float>& four, std::uint32_t largest) const {
+    const auto scale = static_cast<std::uint16_t>(drop_bits<16>(from_bits(largest) / 127.0F, 0xFFFFU));
+    const float inverse = at_most(1.0F / bf16_to_float(scale), kFloatMax);
+    const std::uint32_t noise = cheap_noise(seed, static_cast<std::uint32_t>(index));
+    Four<std::int8_t> codes{};
+    HB_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float dither = (static_cast<float>(noise >> (8 * i) & 0xFFU) + 0.5F) * 0x1p-8F;
+      codes[i] = static_cast<std::int8_t>(
+          static_cast<int>(at_least(at_most(four[i] * inverse, 127.0F), -127.0F) + 128.0F + dither) - 128);
+    }
+    Four<std::int8_t>::in(sum.codes, index) = codes;
+    if (index % Int8Gradient::kFoursInBlock == 0)
+      sum.scales.row<std::uint16_t>()[index / Int8Gradient::kFoursInBlock] = scale;
+  }
+
+  Tensor increment{};  ///< BF16.
+  Int8Gradient sum{};
+  std::uint32_t seed = 0;
+};
+
+struct WidenInt8 {
+  HB_INLINE void widen(Index index) const {
+    const Four<float> divisors = x.divisors(index);
+    Four<float> four = x.load_divided(index);
+    HB_UNROLL
+    for (int i = 0; i < 4; ++i) four[i] *= divisors[i];
+    Floats{y}.store(index, four);
+  }
+
+  Int8Gradient x{};
+  Tensor y{};  ///< BF16.
+};
+
 /// Takes one gradient into the running means, under the rule's `gradient_scale` and `beta2`.
 struct UpdateFactors {
   HB_INLINE float blend(float running, float sum_of_squares, Index count) const {

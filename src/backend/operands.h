@@ -5,6 +5,7 @@
 
 #include "core/tensor.h"
 #include "formats/format.h"
+#include "formats/int8.h"
 
 namespace halfbyte {
 
@@ -59,12 +60,18 @@ struct Encoded {
 /// One layer's keys and values for `slots` tokens, in a private layout. A slot that was never written may
 /// hold any bits.
 struct KvStore {
-  void* keys = nullptr;  ///< slots * heads * head_dim elements of `dtype`.
+  /// Of one head's key or value.
+  HB_INLINE Index row_bytes() const {
+    return dtype == DType::kU8 ? head_dim + head_dim / int8::kBlock : head_dim * size_of(dtype);
+  }
+
+  void* keys = nullptr;  ///< slots * heads * row_bytes().
   void* values = nullptr;
-  DType dtype = DType::kBf16;
-  Index slots = 0;  ///< A multiple of kPageTokens.
+  DType dtype = DType::kBf16;  ///< U8 for INT8's codes and scales, which only paged batches read.
+  Index slots = 0;             ///< A multiple of kPageTokens.
   int heads = 0;
   int head_dim = 0;
+  bool is_int8 = false;  ///< Whether what is stored is first rounded to INT8, whatever `dtype` then holds it.
 };
 
 /// The rows of a grouped product: each token once for each of its experts, sorted by expert, then token.

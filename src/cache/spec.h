@@ -10,20 +10,29 @@
 namespace halfbyte {
 
 struct LayerCacheSpec {
-  Index token_bytes() const { return 2 * size_of(dtype) * kv_heads * head_dim; }
+  Index token_bytes() const { return Index{2} * kv_heads * store(true).row_bytes(); }
 
-  /// Room for `slots` tokens, in whole pages.
-  KvStore take(Arena& arena, const std::string& name, Index slots) const {
-    const Index padded = round_up(slots, kPageTokens);
-    const auto part = [&](const char* suffix) {
-      return arena.take(name + suffix, dtype, padded, Index{kv_heads} * head_dim).data;
-    };
-    return {part(".keys"), part(".values"), dtype, padded, kv_heads, head_dim};
+  /// Room for `slots` tokens, in whole pages. The trainer's, which are not `paged`, are always activations.
+  KvStore take(Arena& arena, const std::string& name, Index slots, bool is_paged) const {
+    KvStore kv = store(is_paged);
+    kv.slots = round_up(slots, kPageTokens);
+    const Index cols = kv_heads * kv.row_bytes() / size_of(kv.dtype);
+    kv.keys = arena.take(name + ".keys", kv.dtype, kv.slots, cols).data;
+    kv.values = arena.take(name + ".values", kv.dtype, kv.slots, cols).data;
+    return kv;
   }
 
-  DType dtype = DType::kBf16;
+  KvStore store(bool is_paged) const {
+    return {.dtype = is_paged && is_int8 ? DType::kU8 : dtype,
+            .heads = kv_heads,
+            .head_dim = head_dim,
+            .is_int8 = is_int8};
+  }
+
+  DType dtype = DType::kBf16;  ///< The activations'.
   int kv_heads = 0;
   int head_dim = 0;
+  bool is_int8 = false;
 };
 
 struct CacheSpec {

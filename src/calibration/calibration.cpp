@@ -80,9 +80,10 @@ Calibration::Calibration(Origin origin, const Settings& settings, CalibrationPro
   const Model model(origin_.config, recipe);
   if (recipe.calibration_tokens < 0)
     recipe.calibration_tokens = model.is_calibrated() ? usual_calibration_tokens(model) : 0;
+  const bool rounds = recipe.kv_format != KvFormat::kBf16 ||
+                      weight_bytes(model) < weight_bytes({origin_.config, Recipe::named("bf16")});
   const bool chooses = recipe.preset == "auto";
-  if (chooses || fits_ ||
-      (measures && weight_bytes(model) < weight_bytes({origin_.config, Recipe::named("bf16")}))) {
+  if (chooses || fits_ || (measures && rounds)) {
     measured_ = candidates_for(recipe);
   }
   is_done_ = measured_.empty();

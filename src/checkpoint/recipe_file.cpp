@@ -7,16 +7,18 @@ namespace halfbyte {
 namespace {
 
 constexpr const char* kName = "halfbyte.json";
-/// Version 2 adds a calibrated rounding. A recipe without one is written as version 1, which is all that it
-/// needs.
+/// Version 2 adds calibration and the KV cache's format. A recipe with neither is written as version 1.
 constexpr int kRecipeVersion = 2;
 
 }  // namespace
 
 void write_recipe_file(const std::filesystem::path& folder, const Recipe& recipe) {
-  Json document = {{"format_version", recipe.calibration_tokens != 0 ? kRecipeVersion : 1},
+  const bool is_first = recipe.calibration_tokens == 0 && recipe.kv_format == KvFormat::kBf16;
+  Json document = {{"format_version", is_first ? 1 : kRecipeVersion},
                    {"recipe", Json::parse(Settings{.recipe = recipe}.to_json())["recipe"]}};
-  if (recipe.calibration_tokens == 0) document["recipe"].erase("calibration_tokens");
+  if (is_first) {
+    for (const char* key : {"calibration_tokens", "kv_format"}) document["recipe"].erase(key);
+  }
   write_text(folder / kName, document.dump(2) + "\n");
 }
 

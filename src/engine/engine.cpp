@@ -24,13 +24,13 @@ std::unique_ptr<Backend> open_checked_gpu(const BackendOptions& options) {
   return backend;
 }
 
-RandomKey key_of(const Tokens& prompt, std::int64_t seed) {
+}  // namespace
+
+RandomKey key_of(std::span<const Token> prompt, std::int64_t seed) {
   RandomKey key(seed);
   for (const Token token : prompt) key = key.child(token);
   return key;
 }
-
-}  // namespace
 
 Origin Origin::in_folder(const std::filesystem::path& folder) { return {read_model_config(folder), folder}; }
 
@@ -81,12 +81,18 @@ Engine::Engine(const Origin& origin, const Settings& settings, Purpose purpose, 
       lagging_(purpose == Purpose::kTraining && sampler_has_own_weights(model_, settings)
                    ? std::make_unique<Weights>(*backend_, model_, false)
                    : nullptr),
-      sampler_(*backend_, model_, lagging_ ? *lagging_ : weights_, plan_.engine, plan_.kv_room) {
+      shared_(plan_.shared_bytes > 0
+                  ? std::make_unique<PhaseMemory>(
+                        *backend_, Gradients::measure(model_.parameters, plan_.state), plan_.shared_bytes)
+                  : nullptr),
+      sampler_(*backend_, model_, lagging_ ? *lagging_ : weights_, plan_.engine, plan_.kv_room,
+               shared_.get()) {
   if (purpose == Purpose::kTraining) {
-    optimizer_.emplace(*backend_, trainer_model(), weights_, settings.optimizer, plan_.state, *source_,
-                       peers);
+    optimizer_.emplace(*backend_, trainer_model(), weights_, settings.optimizer, plan_.state, *source_, peers,
+                       shared_.get());
     weights_.adopt_codes(*source_);
-    scorer_.emplace(*backend_, trainer_model(), weights_, plan_.engine, optimizer_->gradients());
+    scorer_.emplace(*backend_, trainer_model(), weights_, plan_.engine, &optimizer_->gradients(),
+                    shared_.get());
   } else {
     weights_.load(*source_);
     scorer_.emplace(*backend_, model_, weights_, plan_.engine);

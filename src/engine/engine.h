@@ -89,7 +89,8 @@ class Engine {
   std::unique_ptr<WeightSource> source_;  ///< Checked before anything is allocated; closed once it is read.
   MemoryPlan plan_;
   Weights weights_;
-  std::unique_ptr<Weights> lagging_;  ///< The sampler's own weights, if it has any.
+  std::unique_ptr<Weights> lagging_;     ///< The sampler's own weights, if it has any.
+  std::unique_ptr<PhaseMemory> shared_;  ///< If the plan has sampling and training take turns in it.
   Sampler sampler_;
   std::optional<Optimizer> optimizer_;
   std::optional<Scorer> scorer_;
@@ -99,6 +100,7 @@ class Engine {
 std::unique_ptr<Backend> open_device(const Settings& settings, BackendOptions options,
                                      std::vector<std::string>& warnings);
 
+RandomKey key_of(std::span<const Token> prompt, std::int64_t seed);
 std::vector<const Rollout*> addresses_of(std::span<const Rollout> rollouts);
 
 }  // namespace halfbyte

@@ -28,11 +28,13 @@ struct Headroom {
   double kv_share;  ///< Of the device.
   int gpu_batch;    ///< Tokens in a micro-batch, as is the next.
   int cpu_batch;
+  bool is_beyond_borrowed =
+      false;  ///< Whether that share comes on top of what the cache borrows from training.
 };
 
 /// From most to least. A plan takes leaner state before it takes less headroom.
-constexpr std::array kHeadrooms = {Headroom{0.2, 16384, 1024}, Headroom{0.1, 8192, 1024},
-                                   Headroom{0, 2048, 256}};
+constexpr std::array kHeadrooms = {Headroom{0.2, 16384, 1024, true}, Headroom{0.2, 16384, 1024},
+                                   Headroom{0.1, 8192, 1024}, Headroom{0, 2048, 256}};
 constexpr int kGpuPrefillTokens = 8192;
 constexpr int kCpuPrefillTokens = 512;
 
@@ -83,17 +85,36 @@ std::vector<Leanness> allowed_leanness(const Settings& all_settings) {
   return all;
 }
 
+/// INT8 gradients are a tier of their own, for a run that fits in no other way. Trainers cannot sum them
+/// among themselves.
+std::vector<std::vector<Leanness>> tiers_of_leanness(const Settings& settings, bool has_peers) {
+  const Toggle toggle = settings.optimizer.leaner_gradients;
+  require(toggle != Toggle::kOn || !has_peers,
+          "optimizer.leaner_gradients is for a single GPU; turn it off on a cluster");
+  const std::vector<Leanness> usual = allowed_leanness(settings);
+  std::vector<Leanness> leaner;
+  for (Leanness leanness : usual) {
+    leanness.int8_gradients =
+        leanness.gradients && leanness.second_moment && settings.optimizer.kind == OptimizerKind::kAdamW;
+    if (leanness.int8_gradients) leaner.push_back(leanness);
+  }
+  if (toggle == Toggle::kOff || has_peers || leaner.empty()) return {usual};
+  if (toggle == Toggle::kOn) return {leaner};
+  return {usual, leaner};
+}
+
 /// One choice of headroom and state, which may not fit.
 class Attempt {
  public:
   Attempt(const Model& model, const Model& trainer, const Settings& settings, Purpose purpose,
-          const Capacity& capacity, int longest_prompt, std::optional<Rank> rank)
+          const Capacity& capacity, int longest_prompt, std::optional<Rank> rank, bool shares)
       : model_(model),
         trainer_(trainer),
         settings_(settings),
         trains_(purpose == Purpose::kTraining),
         serves_(purpose == Purpose::kServing),
         samples_(!rank),
+        shares_(shares),
         longest_(std::min<Index>(Index{longest_prompt} + settings.sampling.max_tokens,
                                  model.config.max_positions)),
         rollouts_(Index{settings.rl.prompts} * settings.rl.group),
@@ -102,6 +123,11 @@ class Attempt {
               .engine = settings.engine,
               .lines = {}} {
     if (rank) plan_.state.shard(model.parameters, *rank);
+    // Drafts change which step draws a token. That shows in its bits only if the weights change between
+    // steps, or if batch mates share a scale.
+    if ((trains_ && settings.rl.max_staleness > 0) ||
+        model.precision.activation_quantizer().scope == Scope::kTensor)
+      plan_.engine.draft_tokens = 0;
     const Index sequences =
         std::min<Index>(rollouts_ * (settings.rl.max_staleness + 1), settings.engine.max_sequences);
     wanted_kv_ = settings.engine.kv_tokens > 0 ? round_up(settings.engine.kv_tokens, kPageTokens)
@@ -117,13 +143,17 @@ class Attempt {
     if (engine.prefill_tokens == 0)
       engine.prefill_tokens = std::min(batch, is_gpu ? kGpuPrefillTokens : kCpuPrefillTokens);
     if (engine.recompute == Recompute::kAuto) engine.recompute = Recompute::kLayers;
-    const auto share =
-        static_cast<Index>(headroom.kv_share * static_cast<double>(plan_.capacity.device_bytes)) /
-        token_bytes();
-    const Index least = trains_ ? round_up(longest_, kPageTokens) : kPageTokens;
-    plan_.kv_tokens =
-        engine.kv_tokens > 0 ? wanted_kv_ : std::clamp(share / kPageTokens * kPageTokens, least, wanted_kv_);
     plan_.state.leanness = leanness;
+    const Index borrowed = shares_ && headroom.is_beyond_borrowed
+                               ? Gradients::measure(model_.parameters, plan_.state) + scorer_bytes(true)
+                               : 0;
+    const Index share =
+        (static_cast<Index>(headroom.kv_share * static_cast<double>(plan_.capacity.device_bytes)) +
+         borrowed) /
+        token_bytes();
+    plan_.kv_tokens = engine.kv_tokens > 0
+                          ? wanted_kv_
+                          : std::clamp(share / kPageTokens * kPageTokens, least_kv(), wanted_kv_);
     list();
     if (trains_ && is_gpu && engine.offload != Toggle::kOff) offload();
   }
@@ -132,16 +162,19 @@ class Attempt {
   Index host_room() const { return plan_.capacity.host_bytes - plan_.bytes(true); }
   Index shortfall() const { return std::max<Index>(-device_room(), 0) + std::max<Index>(-host_room(), 0); }
 
-  /// Spends what is left: up to half on saved activations, and the rest on the KV cache.
+  /// Whether the plan has all that would make the run faster.
+  bool is_roomy() const {
+    return plan_.kv_tokens == wanted_kv_ &&
+           plan_.bytes(true) == plan_.kv_tokens * (plan_.capacity.is_gpu ? route_bytes() : 0) &&
+           (!trains_ || settings_.engine.recompute != Recompute::kAuto ||
+            plan_.engine.recompute == Recompute::kNothing);
+  }
+
+  /// Spends what is left on saved activations and on the KV cache: up to half on the first, unless they share
+  /// it.
   MemoryPlan spend_the_rest() {
-    if (trains_ && settings_.engine.recompute == Recompute::kAuto) {
-      const Index kept_free = device_room() / 2;
-      for (const Recompute level : {Recompute::kNothing, Recompute::kInputs, Recompute::kLayers}) {
-        plan_.engine.recompute = level;
-        list();
-        if (device_room() >= kept_free) break;
-      }
-    }
+    if (shares_) return spend_on_both();
+    keep_activations(device_room() / 2);
     // The CPU's memory has other tenants, and inference may yet be asked to score.
     const Index spare = !plan_.capacity.is_gpu ? device_room() / 2
                         : trains_              ? device_room()
@@ -163,8 +196,9 @@ class Attempt {
     suggest(engine.kv_tokens > 0, "lower engine.kv_tokens");
     if (trains_) {
       suggest(plan_.capacity.is_gpu && engine.offload == Toggle::kOff, "allow engine.offload");
-      suggest(allowed_leanness(settings_).back() != Leanness{true, true, true, true},
-              "leave the optimizer.lean_ settings on auto");
+      suggest(allowed_leanness(settings_).back() != Leanness{true, true, true, true} ||
+                  optimizer.leaner_gradients == Toggle::kOff,
+              "leave the optimizer's lean settings on auto");
       suggest(engine.recompute != Recompute::kAuto || engine.micro_batch_tokens > 0,
               "leave engine.recompute and engine.micro_batch_tokens to the plan");
       suggest(has_reference(), "turn off algorithm.kl_beta and algorithm.log_kl");
@@ -184,11 +218,60 @@ class Attempt {
   }
 
  private:
+  void keep_activations(Index kept_free) {
+    if (!trains_ || settings_.engine.recompute != Recompute::kAuto) return;
+    for (const Recompute level : {Recompute::kNothing, Recompute::kInputs, Recompute::kLayers}) {
+      plan_.engine.recompute = level;
+      list();
+      if (device_room() >= kept_free) break;
+    }
+  }
+
+  MemoryPlan spend_on_both() {
+    const Index kept_free = plan_.capacity.is_gpu ? 0 : device_room() / 2;
+    keep_activations(kept_free);
+    const Index unused = plan_.shared_bytes - sampler_bytes(plan_.kv_tokens);
+    const Index spare = device_room() - kept_free + unused;
+    plan_.kv_tokens =
+        std::min(wanted_kv_, plan_.kv_tokens + spare / token_bytes() / kPageTokens * kPageTokens);
+    for (list(); device_room() < kept_free && plan_.kv_tokens > least_kv(); list())
+      plan_.kv_tokens -= kPageTokens;
+    plan_.kv_room = plan_.kv_tokens;
+    return plan_;
+  }
+
+  std::string_view kv_precision(std::string_view plain) const {
+    return settings_.recipe.kv_format == KvFormat::kInt8 ? name_of(KvFormat::kInt8) : plain;
+  }
+  Index least_kv() const { return trains_ ? round_up(longest_, kPageTokens) : kPageTokens; }
+  Index sampler_bytes(Index kv_tokens) const {
+    return Sampler::measure(model_, plan_.engine, kv_tokens / kPageTokens);
+  }
+  Index scorer_bytes(bool for_backward) const {
+    return Scorer::measure(trainer_, plan_.engine, plan_.capacity.is_gpu, for_backward,
+                           for_backward && settings_.algorithm.replay_routes, rollouts_ * longest_, longest_);
+  }
+
+  /// Lists what sampling takes beyond the memory that it borrows. A pending gradient leaves room for one
+  /// sequence.
+  void list_shared(std::string_view plain) {
+    const Index gradients = Gradients::measure(model_.parameters, plan_.state);
+    const Index training = gradients + scorer_bytes(true);
+    plan_.shared_bytes =
+        std::max({training, sampler_bytes(plan_.kv_tokens), gradients + sampler_bytes(least_kv())});
+    add("KV cache, beyond what it borrows from training", kv_precision(plain), plan_.shared_bytes - training);
+  }
+
   bool has_reference() const { return settings_.algorithm.kl_beta > 0 || settings_.algorithm.log_kl; }
 
   Index runtime_bytes() const {
     const Index graphs =
-        samples_ ? std::min<Index>(settings_.engine.max_sequences, Backend::kMostReplays) : 0;
+        samples_ ? std::min<Index>(
+                       settings_.engine.max_sequences +
+                           std::max(Sampler::decode_rows(plan_.engine) - settings_.engine.max_sequences, 0) /
+                               Drafter::kRowMultiple,
+                       Backend::kMostReplays)
+                 : 0;
     return kRuntimeBytes + graphs * model_.config.depth() * kGraphBytes +
            plan_.bytes(true) / kHostBytesPerTableByte;
   }
@@ -250,13 +333,14 @@ class Attempt {
     add("weights that a reload reads into", "",
         serves_ ? weight_bytes(model_) + Weights::measure_staging(model_) : 0);
     if (trains_) list_training(plain);
-    if (samples_) {
-      add("sampler's activations", plain,
-          Sampler::measure(model_, plan_.engine, plan_.kv_tokens / kPageTokens) -
-              plan_.kv_tokens * model_.cache.token_bytes());
-      add("KV cache", plain, plan_.kv_tokens * model_.cache.token_bytes());
-      add("routes to replay", "", plan_.kv_tokens * route_bytes(), is_gpu);
+    if (shares_) {
+      list_shared(plain);
+    } else if (samples_) {
+      const Index cache = plan_.kv_tokens * model_.cache.token_bytes();
+      add("sampler's activations", plain, sampler_bytes(plan_.kv_tokens) - cache);
+      add("KV cache", kv_precision(plain), cache);
     }
+    add("routes to replay", "", samples_ ? plan_.kv_tokens * route_bytes() : 0, is_gpu);
     add("CUDA context and scratch", "", is_gpu ? runtime_bytes() : 0);
   }
 
@@ -274,7 +358,11 @@ class Attempt {
       const Leanness lean = plan_.state.leanness_of(parameter);
       const StateBytes bytes = measure_state(parameter, plan_.state);
       const char* group = parameter.role == Role::kExpert ? class_of(parameter) : "the rest";
-      add(concat("gradients: ", group), lean.gradients ? "bf16" : "fp32", bytes.gradient);
+      add(concat("gradients: ", group),
+          lean.int8_gradients ? "int8"
+          : lean.gradients    ? "bf16"
+                              : "fp32",
+          bytes.gradient);
       if (!plan_.state.owns(id)) continue;
       const Index rounding = Arena::measure([&](Arena& arena) {
         if (parameter.is_calibrated && parameter.is_trainable)
@@ -287,11 +375,8 @@ class Attempt {
       add("calibrated rounding", "", rounding, plan_.state.is_on_host(id));
       add("moments' scales and factors", "", lean.first_moment || lean.second_moment ? bytes.small : 0);
     }
-    const auto scorer_bytes = [&](bool for_backward) {
-      return Scorer::measure(trainer_, plan_.engine, plan_.capacity.is_gpu, for_backward,
-                             for_backward && settings_.algorithm.replay_routes, rollouts_ * longest_,
-                             longest_);
-    };
+    Arena unplaced;
+    add("room for one gradient", "bf16", Gradients(unplaced, table.all, plan_.state).buffer_bytes);
     add("trainer's activations", plain, scorer_bytes(true) + (has_reference() ? scorer_bytes(false) : 0));
   }
 
@@ -301,6 +386,7 @@ class Attempt {
   bool trains_;
   bool serves_;
   bool samples_;
+  bool shares_;
   Index longest_;
   Index rollouts_;
   Index wanted_kv_ = 0;
@@ -334,18 +420,28 @@ MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose pur
   capacity.host_bytes = std::max<Index>(capacity.host_bytes - kHostReserve, 0);
   capacity = capacity.within(settings.engine);
   const Model trainer = purpose == Purpose::kTraining ? model.for_trainer() : model;
-  const auto attempt = [&](const Headroom& headroom, Leanness leanness) {
-    Attempt tried(model, trainer, settings, purpose, capacity, longest_prompt, rank);
+  const auto attempt = [&](const Headroom& headroom, Leanness leanness, bool shares) {
+    Attempt tried(model, trainer, settings, purpose, capacity, longest_prompt, rank, shares);
     tried.take_least(headroom, leanness);
     return tried;
   };
-  const std::vector<Leanness> choices = allowed_leanness(settings);
-  for (const Headroom& headroom : kHeadrooms) {
-    for (const Leanness leanness : choices) {
-      if (Attempt tried = attempt(headroom, leanness); tried.shortfall() == 0) return tried.spend_the_rest();
+  const std::vector<std::vector<Leanness>> tiers = tiers_of_leanness(settings, rank.has_value());
+  // Sharing drops the KV cache at each update, so no rollout may be running then. It also fixes the cache's
+  // size, so a run with room for everything goes without.
+  const bool can_share = purpose == Purpose::kTraining && !rank && settings.rl.max_staleness == 0;
+  if (Attempt apart = attempt(kHeadrooms.front(), tiers.front().front(), false);
+      can_share && apart.shortfall() == 0) {
+    if (MemoryPlan plan = apart.spend_the_rest(); apart.is_roomy()) return plan;
+  }
+  for (const std::vector<Leanness>& tier : tiers) {
+    for (const Headroom& headroom : kHeadrooms) {
+      for (const Leanness leanness : tier) {
+        if (Attempt tried = attempt(headroom, leanness, can_share); tried.shortfall() == 0)
+          return tried.spend_the_rest();
+      }
     }
   }
-  attempt(kHeadrooms.back(), choices.back()).refuse_with_advice();
+  attempt(kHeadrooms.back(), tiers.back().back(), can_share).refuse_with_advice();
 }
 
 bool sampler_has_own_weights(const Model& model, const Settings& settings) {

@@ -149,6 +149,10 @@ ExportReport export_model(const Origin& origin, const Settings& settings, const 
         "experts "
         "in one format, and cannot load that");
   }
+  if (settings.recipe.kv_format == KvFormat::kInt8) {
+    report.warnings.emplace_back(
+        "this policy rounds its keys and values to INT8; other engines will keep them in BF16");
+  }
   if (samples) compare_with_bf16(origin, settings, *samples, report);
   return report;
 }

@@ -29,7 +29,7 @@ std::string key_of(const Model& model, int layer) {
   Recipe how = model.precision.recipe();  // Without the fields that choose what to quantize.
   how.keep.clear();
   how.keep_first_layers = how.keep_last_layers = 0;
-  return quantizes ? key + Settings{.recipe = how}.to_json() : key;
+  return key + (quantizes ? Settings{.recipe = how}.to_json() : std::string(name_of(how.kv_format)));
 }
 
 /// Both are [tokens, top_k].

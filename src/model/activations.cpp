@@ -56,7 +56,8 @@ class LayerLayout {
     layer.attention_input = input("attention_input", rows, config.hidden, [](auto& ids) { return ids.qkv; });
     layer.qkv = activation("qkv", rows, shape.qkv_width());
     layer.queries = activation("queries", rows, shape.query_width());
-    if (sizes.cache_slots == 0) layer.kv = model_.cache.layers[first_].take(arena_, prefix_ + "kv", rows);
+    if (sizes.cache_slots == 0)
+      layer.kv = model_.cache.layers[first_].take(arena_, prefix_ + "kv", rows, false);
     if (sizes.keep != Keep::kNothing) layer.log_sum = table("log_sum", DType::kF32, rows, shape.heads);
     layer.attended = input("attended", rows, shape.query_width(), [](auto& ids) { return ids.output; });
     layer.projected = activation("projected", rows, config.hidden);
@@ -141,7 +142,7 @@ Activations::Activations(Arena& arena, const Model& model, const Sizes& wanted) 
       layer.input = arena.take_rows(prefix + "input", type, sizes.rows, config.hidden);
     }
     if (sizes.cache_slots > 0)
-      layer.kv = model.cache.layers[index].take(arena, prefix + "kv", sizes.cache_slots);
+      layer.kv = model.cache.layers[index].take(arena, prefix + "kv", sizes.cache_slots, true);
     if (const int top_k = config.layers[index].mlp.top_k; top_k > 0) {
       layer.chosen = arena.take(prefix + "chosen", DType::kI32, sizes.rows, top_k);
       if (sizes.replay_routes) layer.forced = arena.take(prefix + "forced", DType::kI32, sizes.rows, top_k);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cache/spec.h"
+#include "core/check.h"
 #include "model/precision.h"
 #include "model/rounding.h"
 #include "settings/checks.h"
@@ -18,8 +19,11 @@ struct Model {
           recipe.calibration_tokens != 0 && precision.format(id) == Format::kNvfp4;
     }
     for (const LayerSpec& layer : config.layers) {
-      cache.layers.push_back(
-          {precision.activation_type(), layer.attention.shape.kv_heads, layer.attention.shape.head_dim});
+      const AttentionShape& shape = layer.attention.shape;
+      const bool is_int8 = recipe.kv_format == KvFormat::kInt8;
+      require(!is_int8 || shape.head_dim % int8::kBlock == 0, "the model's head_dim is ", shape.head_dim,
+              ", which INT8's blocks of ", int8::kBlock, " do not divide; set recipe.kv_format to bf16");
+      cache.layers.push_back({precision.activation_type(), shape.kv_heads, shape.head_dim, is_int8});
     }
   }
 

@@ -123,6 +123,10 @@ void BackwardPass::linear_backward(const LinearIds& ids, const LinearInput& x, c
                           .d_bias = gradient(ids.bias),
                           .rounding = rounding.child(ids.weight)};
   mode == BackwardMode::kQuantized ? run_quantized(*this, op) : backend.run(op);
+  if (!int8_sums.empty() && int8_sums[ids.weight]) {
+    backend.run(AddToInt8{op.d_weight, int8_sums[ids.weight],
+                          static_cast<std::uint32_t>(op.rounding.child(-2).bits())});
+  }
 }
 
 }  // namespace halfbyte

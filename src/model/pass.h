@@ -55,7 +55,9 @@ struct BackwardPass : Pass {
   const LayerGradients& d;
   Tensor d_residual;     ///< The gradient of the residual stream, which each block adds to.
   Tensor d_normed;       ///< The gradient of the latest norm's output.
-  RandomKey rounding{};  ///< For gradients that accumulate in BF16.
+  RandomKey rounding{};  ///< For gradients that accumulate in BF16 or INT8.
+  std::span<const Int8Gradient>
+      int8_sums{};  ///< Optional, by ParameterId: where a weight's gradient is then moved.
 
   Tensor gradient(ParameterId id) const { return id == kAbsent ? Tensor{} : parameter_gradients[id]; }
 

@@ -22,14 +22,18 @@ void StepReport::add_group(const Group& group) {
 
 void StepReport::add_token(const TokenRecord& record, const TokenLogProbs& log_probs, const TokenLoss& loss,
                            double share) {
-  const double gap = std::abs(log_probs.old - log_probs.sampled);
   tallies_[kStaleness].add(version_ - record.version);
-  tallies_[kGap].add(gap);
-  if (record.context_version == version_) tallies_[kCheckedGap].add(gap);
-  tallies_[kImportance].add(std::exp(log_probs.old - log_probs.sampled));
+  tallies_[kEntropy].add(record.entropy);
   tallies_[kClipped].add(one_if(loss.is_clipped));
   if (log_probs.reference) tallies_[kKl].add(loss.kl);
   tallies_[kLoss].add(share * loss.value);
+}
+
+void StepReport::add_gap(const TokenRecord& record, const TokenLogProbs& log_probs) {
+  const double gap = std::abs(log_probs.old - log_probs.sampled);
+  tallies_[kGap].add(gap);
+  if (record.context_version == version_) tallies_[kCheckedGap].add(gap);
+  tallies_[kImportance].add(std::exp(log_probs.old - log_probs.sampled));
 }
 
 void StepReport::add_probe(const TokenRecord& record, float trainer_log_prob) {
@@ -58,7 +62,7 @@ Metrics StepReport::metrics(const Algorithm& algorithm) const {
           {"length_mean", tallies_[kLength].mean()},
           {"length_max", tallies_[kLength].most()},
           {"truncated_fraction", tallies_[kTruncated].mean()},
-          {"tokens", tallies_[kGap].count()},
+          {"tokens", tallies_[kStaleness].count()},
           {"staleness_mean", tallies_[kStaleness].mean()},
           {"staleness_max", tallies_[kStaleness].most()},
           {"tokens_checked", tallies_[kCheckedGap].count()},

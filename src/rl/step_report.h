@@ -18,7 +18,8 @@ class StepReport {
   /// A token of the batch. `share` is its factor in the step's loss.
   void add_token(const TokenRecord& record, const TokenLogProbs& log_probs, const TokenLoss& loss,
                  double share);
-  void add_entropy(double entropy) { tallies_[kEntropy].add(entropy); }
+  /// One that the trainer has scored, for the gap between its log-prob and the sampler's.
+  void add_gap(const TokenRecord& record, const TokenLogProbs& log_probs);
   /// A token that was drawn only to compare the sampler's log-prob with the trainer's.
   void add_probe(const TokenRecord& record, float trainer_log_prob);
   void add_update(double gradient_norm);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "sampler/sequence.h"
 #include "settings/checks.h"
@@ -31,14 +32,17 @@ struct Trainer::Item {
             reference.empty() ? std::nullopt : std::optional<double>(reference[index])};
   }
 
-  /// `is_checkable` says whether the scores should equal the sampler's.
-  void report_to(StepReport& report, const Scores& scores, bool is_checkable, const auto& loss_of) const {
+  /// `is_checkable` says whether the scores should equal the sampler's. Without `scores`, the sampler's
+  /// figures stand in.
+  void report_to(StepReport& report, const Scores* scores, bool is_checkable, const auto& loss_of) const {
     for (std::size_t token = 0; token < rollout->records.size(); ++token) {
       TokenRecord record = rollout->records[token];
       if (!record.in_loss) continue;
       if (!is_checkable) record.context_version = kUncheckable;
-      report.add_token(record, log_probs(token, scores.log_probs[token]), loss_of(token), share);
-      report.add_entropy(scores.entropies[token]);
+      if (scores != nullptr) record.entropy = scores->entropies[token];
+      const float current = scores != nullptr ? scores->log_probs[token] : record.log_prob;
+      report.add_token(record, log_probs(token, current), loss_of(token, current), share);
+      if (scores != nullptr) report.add_gap(record, log_probs(token, current));
     }
   }
 
@@ -138,22 +142,38 @@ void Trainer::set_response_terms(Items& items, bool is_first) const {
   }
 }
 
-/// Responses with no gradient go forward only, which still checks their log-probs.
+/// Of the groups with no gradient, a keyed sample goes forward to have its log-probs checked. One always does
+/// if nothing else would.
 void Trainer::reinforce(const Items& items, StepReport& report) {
+  constexpr double kCheckedShare = 1.0 / 8;
   const auto loss_of = [&](const Item& item, std::size_t token, float log_prob) {
     return token_loss(algorithm_, item.terms, item.log_probs(token, log_prob));
   };
-  std::vector<bool> goes_back;
-  for (const Item& item : items) goes_back.push_back(has_gradient(item.terms.advantage, algorithm_));
-  const std::vector<Scores> scores = learner_.backward(
-      Item::rollouts_of(items), goes_back, temperature_, [&](const Target& target, float log_prob) {
-        const Item& item = items[target.rollout];
+  const auto goes_back = [&](const Item& item) { return has_gradient(item.terms.advantage, algorithm_); };
+  const auto lot_of = [&](const Item& item) {
+    return key_of(item.rollout->prompt(), engine_.weights().version()).uniform();
+  };
+  double limit = kCheckedShare;
+  if (!items.empty() && std::ranges::none_of(items, goes_back))
+    limit = std::max(limit, lot_of(std::ranges::min(items, {}, lot_of)));
+
+  std::vector<const Item*> scored;
+  std::vector<const Rollout*> rollouts;
+  std::vector<bool> with_gradient;
+  for (const Item& item : items) {
+    if (!goes_back(item) && lot_of(item) > limit) continue;
+    scored.push_back(&item);
+    rollouts.push_back(item.rollout);
+    with_gradient.push_back(goes_back(item));
+  }
+  const std::vector<Scores> scores =
+      learner_.backward(rollouts, with_gradient, temperature_, [&](const Target& target, float log_prob) {
+        const Item& item = *scored[target.rollout];
         return static_cast<float>(item.share * loss_of(item, target.index, log_prob).gradient);
       });
-  for (std::size_t index = 0; index < items.size(); ++index) {
-    items[index].report_to(report, scores[index], true, [&](std::size_t token) {
-      return loss_of(items[index], token, scores[index].log_probs[token]);
-    });
+  for (std::size_t next = 0; const Item& item : items) {
+    const Scores* own = next < scored.size() && scored[next] == &item ? &scores[next++] : nullptr;
+    item.report_to(report, own, true, std::bind_front(loss_of, std::cref(item)));
   }
 }
 
@@ -165,8 +185,9 @@ void Trainer::supervise(const Items& items, StepReport& report) {
   const std::vector<Scores> scores = learner_.backward(
       Item::rollouts_of(items), std::vector(items.size(), true), 1, gradient, supervision_->teacher());
   for (std::size_t index = 0; index < items.size(); ++index) {
-    items[index].report_to(report, scores[index], temperature_ == 0 || temperature_ == 1,
-                           [&](std::size_t token) { return supervision_->loss(scores[index], token); });
+    items[index].report_to(
+        report, &scores[index], temperature_ == 0 || temperature_ == 1,
+        [&](std::size_t token, float /*log_prob*/) { return supervision_->loss(scores[index], token); });
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <ranges>
 #include <utility>
 
 #include "core/check.h"
@@ -12,6 +13,10 @@ namespace {
 
 constexpr Index kMaxPages = (Index{1} << 30) / kPageTokens;
 
+Index head_rows(const EngineSettings& settings) {
+  return std::max(settings.max_sequences + Scheduler::kMaxFollowers, Sampler::decode_rows(settings));
+}
+
 RandomKey fresh_key() {
   static std::atomic<std::uint64_t> count = 0;
   return RandomKey(++count);
@@ -20,15 +25,24 @@ RandomKey fresh_key() {
 }  // namespace
 
 Sampler::Sampler(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
-                 Index kv_room)
+                 Index kv_room, PhaseMemory* shared)
     : backend_(backend),
       model_(model),
       weights_(weights),
       settings_(settings),
       most_pages_(kv_room / kPageTokens),
       drawable_(model.config.vocabulary),
-      end_tokens_(model.config.end_tokens) {
+      end_tokens_(model.config.end_tokens),
+      drafter_(model, backend.is_gpu(), settings.draft_tokens > 0 ? decode_rows(settings) : 0),
+      shared_(shared) {
   refresh(KvOnUpdate::kKeep);
+}
+
+int Sampler::decode_rows(const EngineSettings& settings) {
+  constexpr int kMostDraftRows = 256;
+  return std::min(
+      settings.prefill_tokens,
+      settings.max_sequences + std::min(settings.max_sequences * settings.draft_tokens, kMostDraftRows));
 }
 
 Index Sampler::measure(const Model& model, const EngineSettings& settings, Index pages) {
@@ -36,7 +50,7 @@ Index Sampler::measure(const Model& model, const EngineSettings& settings, Index
   return Arena::measure([&](Arena& arena) {
     const Activations activations(
         arena, model, {.rows = std::min<Index>(settings.prefill_tokens, slots), .cache_slots = slots});
-    const HeadBuffers head(arena, model, settings.max_sequences + Scheduler::kMaxFollowers, false);
+    const HeadBuffers head(arena, model, head_rows(settings), false);
   });
 }
 
@@ -56,7 +70,7 @@ void Sampler::record_routes() {
 void Sampler::lay_out(Arena& arena, const Scheduler::Limits& limits) {
   activations_ =
       Activations(arena, model_, {.rows = limits.rows, .cache_slots = Index{limits.pages} * kPageTokens});
-  head_ = HeadBuffers(arena, model_, limits.sequences + Scheduler::kMaxFollowers, false);
+  head_ = HeadBuffers(arena, model_, head_rows(settings_), false);
 }
 
 void Sampler::reserve(Index sequences, Index length) {
@@ -65,6 +79,11 @@ void Sampler::reserve(Index sequences, Index length) {
                                                : std::min<Index>(sequences, settings_.max_sequences) * needed;
   require(wanted >= needed, "a sequence may reach ", length, " tokens, but engine.kv_tokens is ",
           settings_.kv_tokens, "; raise it, or lower the length limit");
+  if (shared_ != nullptr) {
+    wanted_pages_ = std::max(wanted_pages_, wanted);
+    needed_pages_ = std::max(scheduler_.active() > 0 ? needed_pages_ : 0, needed);
+    return take_shared_memory();
+  }
   if (wanted <= wanted_pages_ && needed <= scheduler_.limits().pages) return;
   const Index pages =
       settings_.kv_tokens > 0 ? wanted : std::clamp(most_pages_, needed, std::max(wanted, wanted_pages_));
@@ -73,15 +92,35 @@ void Sampler::reserve(Index sequences, Index length) {
   wanted_pages_ = wanted;
 }
 
+/// The cache is as large as the trainer lets it be, and starts afresh if the trainer has been in it.
+void Sampler::take_shared_memory() {
+  const std::pair request(wanted_pages_, shared_->room_for_sampling());
+  if (request != granted_) {
+    const auto fits = [&](Index pages) { return measure(model_, settings_, pages) <= request.second; };
+    const auto counts = std::views::iota(Index{1}, std::min(wanted_pages_, kMaxPages) + 1);
+    granted_ = {};
+    allocate(std::ranges::partition_point(counts, fits) - counts.begin());
+    granted_ = request;
+  }
+  require(scheduler_.limits().pages >= needed_pages_, "a sequence may reach ", needed_pages_ * kPageTokens,
+          " tokens, and the KV cache has room for ", scheduler_.limits().pages * kPageTokens,
+          "; lower the length limit, or plan for it with sampling.max_tokens");
+  if (!shared_->start_sampling(arena_.bytes())) scheduler_.reset(scheduler_.limits());
+}
+
 void Sampler::allocate(Index pages) {
   const Scheduler::Limits limits{
       static_cast<int>(pages), settings_.max_sequences,
       static_cast<int>(std::min<Index>(settings_.prefill_tokens, pages * kPageTokens)),
       settings_.prefix_cache};
   scheduler_.reset({});  // Stays so if the allocation fails.
-  arena_.build(
-      backend_, [&](Arena& arena) { lay_out(arena, limits); }, "the sampler",
-      "lower the length limit, engine.kv_tokens, engine.max_sequences or engine.prefill_tokens");
+  const auto layout = [&](Arena& arena) { lay_out(arena, limits); };
+  if (shared_ != nullptr) {
+    arena_.place(shared_->for_sampling(Arena::measure(layout)), layout);
+  } else {
+    arena_.build(backend_, layout, "the sampler",
+                 "lower the length limit, engine.kv_tokens, engine.max_sequences or engine.prefill_tokens");
+  }
   scheduler_.reset(limits);
   slot_routes_.resize(records_routes_ ? pages * kPageTokens * model_.config.routes_per_token() : 0);
   layout_key_ = fresh_key();
@@ -98,8 +137,10 @@ SampleId Sampler::submit(const Request& request) {
           "sampling.stop needs the model's tokenizer; without one, use sampling.stop_token_ids");
   reserve(1, std::ssize(request.prompt) + request.sampling.max_tokens);
   const SampleId first_id = next_id_;
+  const auto ngrams = settings_.draft_tokens > 0 ? std::make_shared<NgramIndex>(request.prompt) : nullptr;
   const auto make = [&](std::size_t sample) {
     Sequence sequence{next_id_++, request.keys[sample], request.sampling, {request.prompt, {}, {}}};
+    sequence.ngrams = ngrams;
     if (!request.limits.empty()) sequence.sampling.max_tokens = request.limits[sample];
     return sequence;
   };
@@ -128,8 +169,10 @@ void Sampler::refresh(KvOnUpdate policy) {
 Index Sampler::step() {
   draws_.clear();
   if (scheduler_.active() == 0) return 0;
+  if (shared_ != nullptr) take_shared_memory();
   const Schedule& schedule = scheduler_.schedule();
   ensure(!schedule.batch.spans.empty(), "the sampler has work, but can schedule none of it");
+  if (settings_.draft_tokens > 0 && schedule.is_decode()) add_drafts(schedule);
   run(schedule);
   if (records_routes_) store_routes(schedule);
   for (const HeadResult& result : results_) {
@@ -140,8 +183,31 @@ Index Sampler::step() {
     }
   }
   scheduler_.advance();
-  for (std::size_t row = 0; row < results_.size(); ++row) append(*schedule.drawing[row], results_[row]);
-  return std::ssize(results_);
+  // A sequence's further rows follow its first, and each counts if the row before it drew its token.
+  bool is_kept = true;
+  for (Index row = 0; row < std::ssize(results_); ++row) {
+    const bool is_drafted = row > 0 && schedule.drawing[row] == schedule.drawing[row - 1];
+    if (is_drafted) {
+      is_kept = is_kept && results_[row - 1].token == schedule.batch.tokens[row];
+      if (!is_kept) continue;
+      scheduler_.accept_draft(*schedule.drawing[row]);
+    }
+    is_kept = append(*schedule.drawing[row], row);
+  }
+  return std::ssize(draws_);
+}
+
+void Sampler::add_drafts(const Schedule& schedule) {
+  std::vector<Drafter::Candidate> candidates;
+  for (const Sequence* sequence : schedule.drawing) {
+    const int left =
+        std::min(sequence->sampling.max_tokens - static_cast<int>(sequence->rollout.records.size()),
+                 model_.config.max_positions - sequence->length());
+    candidates.push_back({sequence->ngrams.get(), sequence->rollout.tokens,
+                          std::min({settings_.draft_tokens, left - 1, Scheduler::draft_room(*sequence)})});
+  }
+  if (const std::vector<Tokens> drafts = drafter_.draft(candidates, settings_.max_sequences); !drafts.empty())
+    scheduler_.add_drafts(drafts);
 }
 
 void Sampler::run(const Schedule& schedule) {
@@ -152,11 +218,13 @@ void Sampler::run(const Schedule& schedule) {
     }
   }
   queries_.clear();
-  for (const Sequence* sequence : schedule.drawing) {
+  for (std::size_t row = 0, ahead = 0; row < schedule.drawing.size(); ++row) {
+    const Sequence* sequence = schedule.drawing[row];
+    ahead = row > 0 && sequence == schedule.drawing[row - 1] ? ahead + 1 : 0;
     queries_.push_back({.temperature = static_cast<float>(sequence->sampling.temperature),
                         .top_p = static_cast<float>(sequence->sampling.top_p),
                         .top_k = sequence->sampling.top_k,
-                        .uniform = sequence->key.child(sequence->length()).uniform()});
+                        .uniform = sequence->key.child(sequence->length() + ahead).uniform()});
   }
   upload<HeadQuery>(backend_, head_.queries, queries_);
   const Pass pass{backend_, model_, weights_, activations_,
@@ -165,7 +233,7 @@ void Sampler::run(const Schedule& schedule) {
     forward(pass);
     if (!queries_.empty()) head_forward(pass, head_, pass.batch.head_rows, drawable_);
   };
-  if (batch.tokens.size() == batch.spans.size() && batch.tokens.size() == batch.head_rows.size()) {
+  if (schedule.is_decode()) {
     backend_.replay(layout_key_.child(batch.tokens.size()).bits(), enqueue);
   } else {
     enqueue();
@@ -213,22 +281,26 @@ void Sampler::keep_routes(Sequence& sequence) const {
   }
 }
 
-void Sampler::append(Sequence& sequence, const HeadResult& result) {
+bool Sampler::append(Sequence& sequence, Index row) {
+  const HeadResult& result = results_[row];
   Rollout& rollout = sequence.rollout;
-  draws_.push_back({sequence.id, result});
+  draws_.push_back({sequence.id, result, row});
+  if (sequence.ngrams) drafter_.observe(*sequence.ngrams, rollout.tokens, result.token);
   if (records_routes_) keep_routes(sequence);
   rollout.tokens.push_back(result.token);
-  rollout.records.push_back(
-      {result.log_prob, weights_.version(), sequence.is_rerouted ? kUncheckable : sequence.context_version});
+  rollout.records.push_back({result.log_prob, weights_.version(),
+                             sequence.is_rerouted ? kUncheckable : sequence.context_version, true,
+                             result.entropy});
   const bool has_ended =
       (!sequence.sampling.ignore_eos && std::ranges::count(end_tokens_, result.token) > 0) ||
       reaches_stop(sequence.sampling, token_texts_, rollout.response());
   const bool has_room = std::ssize(rollout.records) < sequence.sampling.max_tokens &&
                         sequence.length() < model_.config.max_positions;
-  if (!has_ended && has_room) return;
+  if (!has_ended && has_room) return true;
   rollout.finish = has_ended ? Finish::kEndToken : Finish::kLength;
   finished_.emplace(sequence.id, std::move(rollout));
   scheduler_.retire(sequence);
+  return false;
 }
 
 std::optional<Rollout> Sampler::take(SampleId id) {

@@ -4,7 +4,9 @@
 #include <optional>
 #include <vector>
 
+#include "backend/phase_memory.h"
 #include "model/transformer.h"
+#include "sampler/drafter.h"
 #include "sampler/scheduler.h"
 #include "sampler/source.h"
 #include "sampler/stops.h"
@@ -14,17 +16,20 @@ namespace halfbyte {
 struct Draw {
   SampleId sample = 0;
   HeadResult result;
+  Index row = 0;  ///< Of the step's logits.
 };
 
 /// Generates with continuous batching over a paged KV cache. It is passive: each `step` runs one batch.
 class Sampler final : public RolloutSource {
  public:
-  /// `settings` and `kv_room` are a memory plan's.
+  /// `settings` and `kv_room` are a memory plan's. With `shared`, the KV cache and the activations lie there.
   Sampler(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
-          Index kv_room);
+          Index kv_room, PhaseMemory* shared = nullptr);
 
   /// The bytes of a sampler with this many pages.
   static Index measure(const Model& model, const EngineSettings& settings, Index pages);
+  /// The most rows in a decode step, with their drafts.
+  static int decode_rows(const EngineSettings& settings);
   /// Takes the room of a new plan.
   void limit_cache(Index tokens) { most_pages_ = tokens / kPageTokens; }
 
@@ -47,9 +52,9 @@ class Sampler final : public RolloutSource {
 
   bool works_here() const override { return true; }
   Index step() override;
-  /// What the latest step drew, and (in the back end's memory) a row of logits for each draw.
+  /// What the latest step drew, in order, and (in the back end's memory) its logits.
   const std::vector<Draw>& draws() const { return draws_; }
-  Tensor logits() const { return head_.logits.top(std::ssize(draws_)); }
+  Tensor logits() const { return head_.logits.top(std::ssize(results_)); }
 
   std::optional<Rollout> take(SampleId id) override;
   /// Steps until the sample is finished, and removes its rollout.
@@ -64,10 +69,13 @@ class Sampler final : public RolloutSource {
  private:
   void lay_out(Arena& arena, const Scheduler::Limits& limits);
   void allocate(Index pages);
+  void take_shared_memory();
+  void add_drafts(const Schedule& schedule);
   void run(const Schedule& schedule);
   void store_routes(const Schedule& schedule);
   void keep_routes(Sequence& sequence) const;
-  void append(Sequence& sequence, const HeadResult& result);
+  /// Returns whether the sequence goes on.
+  bool append(Sequence& sequence, Index row);
 
   Backend& backend_;
   const Model& model_;
@@ -79,11 +87,16 @@ class Sampler final : public RolloutSource {
   TokenTexts token_texts_;
 
   Scheduler scheduler_;
+  Drafter drafter_;
+  PhaseMemory* shared_;
   Arena arena_;
   Activations activations_;
   HeadBuffers head_;
   RandomKey layout_key_;  ///< Tells this set of addresses from every other, for `Backend::replay`.
   Index wanted_pages_ = 0;
+  Index needed_pages_ = 0;  ///< For the longest sequence that may be running.
+  std::pair<Index, Index>
+      granted_;  ///< The pages wanted, and the shared bytes on offer, when they were laid out.
 
   std::vector<HeadQuery> queries_;
   std::vector<HeadResult> results_;

@@ -1,6 +1,7 @@
 #include "sampler/scheduler.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "core/check.h"
@@ -145,10 +146,35 @@ void Scheduler::place(Place sequence) {
   batch.head_rows.resize(schedule_.drawing.size(), first_row + rows - 1);
 }
 
+void Scheduler::add_drafts(std::span<const Tokens> drafts) {
+  Batch& batch = schedule_.batch;
+  batch.tokens.clear();
+  schedule_.drawing.clear();
+  for (std::size_t index = 0; index < drafts.size(); ++index) {
+    Sequence& sequence = *placed_[index];
+    const Tokens& draft = drafts[index];
+    ensure(std::ssize(draft) <= draft_room(sequence), "a draft runs past its page");
+    batch.spans[index].first_row = static_cast<int>(batch.tokens.size());
+    batch.spans[index].rows += static_cast<int>(draft.size());
+    batch.tokens.push_back(sequence.rollout.tokens.back());
+    batch.tokens.insert(batch.tokens.end(), draft.begin(), draft.end());
+    schedule_.drawing.resize(batch.tokens.size(), &sequence);
+    counters_.drafted_tokens += std::ssize(draft);
+  }
+  batch.head_rows.resize(batch.tokens.size());
+  std::iota(batch.head_rows.begin(), batch.head_rows.end(), 0);
+}
+
+void Scheduler::accept_draft(Sequence& sequence) {
+  ++sequence.computed;
+  ++counters_.accepted_tokens;
+  remember_pages(sequence);
+}
+
 void Scheduler::advance() {
   for (std::size_t span = 0; span < placed_.size(); ++span) {
     Sequence& sequence = *placed_[span];
-    sequence.computed += schedule_.batch.spans[span].rows;
+    sequence.computed = std::min(sequence.computed + schedule_.batch.spans[span].rows, sequence.length());
     remember_pages(sequence);
     if (sequence.computed < sequence.length()) continue;
     for (Sequence& follower : sequence.followers) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <list>
 #include <vector>
 
@@ -18,6 +19,12 @@ struct Schedule {
   std::vector<PageCopy> copies;  ///< To be made first, in order.
   Batch batch;
   std::vector<Sequence*> drawing;  ///< The sequence that draws from each of the batch's head rows.
+
+  /// Whether each row draws a token: nothing is being prefilled.
+  bool is_decode() const {
+    return batch.head_rows.size() == batch.tokens.size() &&
+           std::ranges::adjacent_find(batch.head_rows) == batch.head_rows.end();
+  }
 };
 
 /// Decides what each step computes, oldest sequence first, and who holds which pages. It never touches a
@@ -36,6 +43,8 @@ class Scheduler {
   struct Counters {
     Index preemptions = 0;
     Index cached_tokens = 0;  ///< Tokens that a prefix hit spared.
+    Index drafted_tokens = 0;
+    Index accepted_tokens = 0;
   };
 
   /// Drops every page: running sequences will rebuild theirs.
@@ -49,8 +58,17 @@ class Scheduler {
   void cancel(SampleId id);
 
   const Schedule& schedule();
-  /// After the step has run: counts its rows as computed, and lets followers go their own way.
+  /// How long a scheduled sequence's draft may be. It stays within the page that the sequence holds already.
+  static int draft_room(const Sequence& sequence) {
+    return kPageTokens - 1 - sequence.computed % kPageTokens;
+  }
+  /// Adds a row to a decode step for each drafted token. There is a draft, which may be empty, for each span.
+  void add_drafts(std::span<const Tokens> drafts);
+  /// After the step has run: counts its rows as computed, but for drafted ones, and lets followers go their
+  /// own way.
   void advance();
+  /// Counts one more row as computed, whose drafted token the sequence has just drawn.
+  void accept_draft(Sequence& sequence);
   /// Takes a sequence that has drawn its last token out of the running.
   void retire(const Sequence& sequence);
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <list>
+#include <memory>
 #include <vector>
 
 #include "cache/page_pool.h"
@@ -9,6 +10,8 @@
 #include "halfbyte/settings.h"
 
 namespace halfbyte {
+
+class NgramIndex;
 
 using SampleId = std::int64_t;
 
@@ -21,6 +24,8 @@ struct Sequence {
   RandomKey key{};  ///< The draw at a position is `key.child(position)`.
   SamplingSettings sampling{};
   Rollout rollout{};
+
+  std::shared_ptr<NgramIndex> ngrams{};  ///< For drafts. The samples of a request share it.
 
   /// Samples of the same prompt, which wait for this one to compute it and then share its pages.
   std::list<Sequence> followers{};

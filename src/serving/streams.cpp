@@ -77,7 +77,9 @@ Pieces Streams::step() {
     return fail_all(error.what());
   }
   Pieces pieces = std::exchange(refused_, {});
-  for (Index row = 0; const auto& [sample, result] : sampler.draws()) {
+  const std::vector<Draw>& draws = sampler.draws();
+  for (std::size_t index = 0; index < draws.size(); ++index) {
+    const auto& [sample, result, row] = draws[index];
     Stream& stream = streams_.at(sample);
     Piece& held = stream.held;
     held.tokens.push_back(result.token);
@@ -86,7 +88,7 @@ Pieces Streams::step() {
     if (stream.alternatives > 0)
       held.alternatives.push_back(
           likeliest(sampler.logits().slice(row, 1), result, stream.temperature, stream.alternatives));
-    ++row;
+    if (index + 1 < draws.size() && draws[index + 1].sample == sample) continue;
     const auto finished = sampler.finished().find(sample);
     const bool has_ended = finished != sampler.finished().end();
     if (has_ended) held.finish = finished->second.finish;

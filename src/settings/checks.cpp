@@ -57,6 +57,11 @@ void Settings::check() const {
           "calibration fits NVFP4 weights in blocks of 1x16 only; set recipe.calibration_tokens to 0");
   require(recipe.preset != "auto" || recipe.format == Format::kNvfp4,
           "the recipe auto chooses among NVFP4 recipes; unset recipe.format, or name another recipe");
+  require(optimizer.leaner_gradients != Toggle::kOn ||
+              (optimizer.kind == OptimizerKind::kAdamW && recipe.format != Format::kFp32 &&
+               optimizer.lean_gradients != Toggle::kOff && optimizer.lean_second_moment != Toggle::kOff),
+          "optimizer.leaner_gradients needs AdamW, optimizer.lean_gradients and "
+          "optimizer.lean_second_moment, and a recipe other than fp32");
   require(rl.sync_every <= rl.max_staleness + 1, "rl.sync_every is ", rl.sync_every,
           ", so tokens would be up to ", rl.sync_every - 1,
           " versions old; raise rl.max_staleness to at least that");

@@ -23,6 +23,7 @@ constexpr auto names_of(ActivationScope /*tag*/) { return names("token", "tensor
 constexpr auto names_of(BackwardMode /*tag*/) { return names("dequantized", "high-precision", "quantized"); }
 constexpr auto names_of(WeightBlocks /*tag*/) { return names("1x16", "16x16"); }
 constexpr auto names_of(TrainerFormat /*tag*/) { return names("same", "bf16", "mxfp8", "nvfp4"); }
+constexpr auto names_of(KvFormat /*tag*/) { return names("bf16", "int8"); }
 constexpr auto names_of(OptimizerKind /*tag*/) { return names("adamw", "sgd"); }
 constexpr auto names_of(Decay /*tag*/) { return names("none", "linear", "cosine"); }
 constexpr auto names_of(Surrogate /*tag*/) { return names("token-clip", "sequence-clip", "cispo"); }
@@ -72,6 +73,7 @@ void for_each_recipe_field(auto& recipe, auto&& field) {
   field("recipe.keep_last_layers", recipe.keep_last_layers, Range{-1, kCount.high});
   field("recipe.keep_last_fraction", recipe.keep_last_fraction, kShare);
   field("recipe.keep", recipe.keep);
+  field("recipe.kv_format", recipe.kv_format);
   field("recipe.calibration_tokens", recipe.calibration_tokens, Range{-1, 1 << 24});
 }
 
@@ -100,6 +102,7 @@ void for_each_optimizer_field(auto& optimizer, auto&& field) {
   field("optimizer.lean_first_moment", optimizer.lean_first_moment);
   field("optimizer.lean_masters", optimizer.lean_masters);
   field("optimizer.lean_second_moment", optimizer.lean_second_moment);
+  field("optimizer.leaner_gradients", optimizer.leaner_gradients);
 }
 
 void for_each_algorithm_field(auto& algorithm, auto&& field) {
@@ -144,6 +147,7 @@ void for_each_engine_field(auto& engine, auto&& field) {
   field("engine.prefill_tokens", engine.prefill_tokens, Range{0, 1 << 18});
   field("engine.kv_tokens", engine.kv_tokens, kCount);
   field("engine.prefix_cache", engine.prefix_cache);
+  field("engine.draft_tokens", engine.draft_tokens, Range{0, 15});
   field("engine.micro_batch_tokens", engine.micro_batch_tokens, Range{0, 1 << 20});
   field("engine.recompute", engine.recompute);
   field("engine.offload", engine.offload);

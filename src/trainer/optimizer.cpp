@@ -35,19 +35,30 @@ double scheduled_rate(const OptimizerSettings& settings, int step, int steps) {
 
 Optimizer::Optimizer(Backend& backend, const Model& model, Weights& weights,
                      const OptimizerSettings& settings, StateLayout layout, WeightSource& source,
-                     Collective* peers)
+                     Collective* peers, PhaseMemory* shared)
     : backend_(backend),
       model_(model),
       weights_(weights),
       settings_(settings),
       layout_(std::move(layout)),
-      peers_(peers) {
+      peers_(peers),
+      shared_(shared) {
+  constexpr const char* kMend = "close other programs, or set engine.device_memory_gib";
+  const auto take_gradients = [&](Arena& arena) {
+    gradients_ = Gradients(arena, model.parameters.all, layout_);
+  };
+  if (shared != nullptr) {
+    gradient_arena_.place(shared->for_gradients(), take_gradients);
+  } else {
+    gradient_arena_.build(backend, take_gradients, "the gradients", kMend);
+    backend.zero(gradient_arena_.data(), gradient_arena_.bytes());
+  }
   Arena::build_pair(
       backend, device_, host_, [&](Arena& device, Arena& host) { lay_out(device, host); },
-      "master weights, gradients and optimizer state",
-      "close other programs, or set engine.device_memory_gib");
+      "master weights and optimizer state", kMend);
   backend.zero(device_.data(), device_.bytes());
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
+    gradients_.int8_sums[id].factors = states_[id].factors;
     if (holds(id)) load(id, source);
     if (!model.parameters[id].is_trainable) weights.load(source, id);
   }
@@ -56,12 +67,10 @@ Optimizer::Optimizer(Backend& backend, const Model& model, Weights& weights,
 
 void Optimizer::lay_out(Arena& device, Arena& host) {
   states_.clear();
-  gradients_.clear();
   for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
     const Parameter& parameter = model_.parameters[id];
     states_.emplace_back(device, layout_.is_on_host(id) ? host : device, parameter, layout_.kind,
                          layout_.leanness_of(parameter), layout_.owns(id));
-    gradients_.push_back(states_.back().gradient);
   }
   sums_of_squares_ = device.take("sums_of_squares", DType::kF64, peers_ ? peers_->rank().count : 1, 1);
 }
@@ -94,7 +103,7 @@ void Optimizer::stream_masters(ParameterId id, const std::function<void(const Te
   }
   const Floats& master = states_[id].master;
   if (!master.low && !peers_) return sink(master.values);
-  const Tensor& whole = gradients_[id];
+  const Tensor& whole = gradients_.tensors[id];
   Arena arena;
   const Tensor room =
       take_piece(backend_, arena, std::clamp<Index>(kPieceElements / whole.cols, 1, whole.rows), whole.cols);
@@ -120,11 +129,27 @@ std::vector<Arena::Buffer> Optimizer::state() const {
   return buffers;
 }
 
+void Optimizer::show_gradient(ParameterId id, const std::function<void(const Tensor&)>& sink) {
+  if (shared_ != nullptr) shared_->start_training();
+  const Tensor& gradient = gradients_.tensors[id];
+  const Int8Gradient& sum = gradients_.int8_sums[id];
+  if (sum) backend_.run(WidenInt8{sum, gradient});
+  sink(gradient);
+  if (sum) backend_.zero(gradient.data, gradient.bytes());
+}
+
+void Optimizer::zero_gradient(ParameterId id) {
+  for (const Tensor& tensor :
+       {gradients_.tensors[id], gradients_.int8_sums[id].codes, gradients_.int8_sums[id].scales}) {
+    if (tensor) backend_.zero(tensor.data, tensor.bytes());
+  }
+}
+
 void Optimizer::sum_gradients() {
   if (!peers_) return;
   std::vector<Owned> gradients;
   for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
-    if (gradients_[id]) gradients.push_back({gradients_[id], layout_.owners[id]});
+    if (gradients_.tensors[id]) gradients.push_back({gradients_.tensors[id], layout_.owners[id]});
   }
   peers_->reduce(backend_, gradients);
 }
@@ -133,7 +158,10 @@ void Optimizer::sum_gradients() {
 double Optimizer::gradient_norm() {
   backend_.zero(sums_of_squares_.data, sums_of_squares_.bytes());
   for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
-    if (holds(id)) backend_.run(SumSquares{gradients_[id], sums_of_squares_.slice(layout_.rank, 1)});
+    if (!holds(id)) continue;
+    show_gradient(id, [&](const Tensor& gradient) {
+      backend_.run(SumSquares{gradient, sums_of_squares_.slice(layout_.rank, 1)});
+    });
   }
   if (peers_) {
     std::vector<Owned> rows;
@@ -147,10 +175,14 @@ double Optimizer::gradient_norm() {
 }
 
 double Optimizer::step(double learning_rate) {
+  if (shared_ != nullptr) {
+    shared_->start_training();
+    shared_->set_has_gradient(false);
+  }
   sum_gradients();
   const double norm = gradient_norm();
   if (!std::isfinite(norm)) {
-    for (const Tensor& gradient : gradients_) backend_.zero(gradient.data, gradient.bytes());
+    for (ParameterId id = 0; id < model_.parameters.size(); ++id) zero_gradient(id);
     return norm;
   }
   ++updates_;
@@ -171,7 +203,7 @@ double Optimizer::step(double learning_rate) {
     if (holds(id)) {
       update(id, rule);
     } else {
-      backend_.zero(gradients_[id].data, gradients_[id].bytes());
+      zero_gradient(id);
     }
   }
   share(weights_);
@@ -184,19 +216,22 @@ bool Optimizer::is_plain(ParameterId id) const {
 
 void Optimizer::update(ParameterId id, const UpdateRule& rule) {
   const ParameterState& state = states_[id];
+  const Tensor& gradient = gradients_.tensors[id];
   if (is_plain(id)) {
-    backend_.run(Update{rule, state.master.values, state.gradient, state.first_moment, state.second_moment});
+    backend_.run(Update{rule, state.master.values, gradient, state.first_moment, state.second_moment});
     weights_.publish(id, state.master.values, state.rounding);
     return;
   }
-  if (state.factors.rows) backend_.run(UpdateFactors{rule, state.gradient, state.factors});
-  backend_.run(LeanUpdate{rule, RandomKey(updates_).child(id), state.master, state.gradient,
-                          state.first_moment, state.first_scales, state.second_moment, state.factors});
-  weights_.publish(id, state.gradient, state.rounding);
-  backend_.zero(state.gradient.data, state.gradient.bytes());
+  if (const Int8Gradient& sum = gradients_.int8_sums[id]) backend_.run(WidenInt8{sum, gradient});
+  if (state.factors.rows) backend_.run(UpdateFactors{rule, gradient, state.factors});
+  backend_.run(LeanUpdate{rule, RandomKey(updates_).child(id), state.master, gradient, state.first_moment,
+                          state.first_scales, state.second_moment, state.factors});
+  weights_.publish(id, gradient, state.rounding);
+  zero_gradient(id);
 }
 
 void Optimizer::publish_to(Weights& weights) {
+  if (shared_ != nullptr) shared_->start_training();
   for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
     const ParameterState& state = states_[id];
     if (!holds(id)) continue;
@@ -204,9 +239,9 @@ void Optimizer::publish_to(Weights& weights) {
       weights.publish(id, state.master.values, state.rounding);
       continue;
     }
-    backend_.run(Convert{state.master, {state.gradient}});
-    weights.publish(id, state.gradient, state.rounding);
-    backend_.zero(state.gradient.data, state.gradient.bytes());
+    backend_.run(Convert{state.master, {gradients_.tensors[id]}});
+    weights.publish(id, gradients_.tensors[id], state.rounding);
+    backend_.zero(gradients_.tensors[id].data, gradients_.tensors[id].bytes());
   }
   share(weights);
 }
@@ -222,11 +257,22 @@ void Optimizer::share(const Weights& weights) {
   peers_->broadcast(backend_, published);
 }
 
+/// The factors' means are not saved. Factors that take in nothing get them back, bit for bit.
+void Optimizer::set_updates(Index updates) {
+  updates_ = updates;
+  if (shared_ != nullptr) shared_->start_training();
+  for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
+    if (gradients_.int8_sums[id])
+      backend_.run(UpdateFactors{{.beta2 = 1}, gradients_.tensors[id], states_[id].factors});
+  }
+}
+
 void Optimizer::restart() {
-  if (std::exchange(updates_, 0) == 0) return;
+  if (updates_ == 0) return;
   for (const ParameterState& state : states_) {
     for (const auto& [name, tensor] : state.saved_moments) backend_.zero(tensor.data, tensor.bytes());
   }
+  set_updates(0);
 }
 
 }  // namespace halfbyte

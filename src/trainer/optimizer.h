@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/phase_memory.h"
 #include "model/weights.h"
 #include "trainer/state.h"
 
@@ -17,9 +18,10 @@ double scheduled_rate(const OptimizerSettings& settings, int step, int steps);
 /// parameters that it owns. All of them then call `step`, `publish_to` and `stream_masters` together.
 class Optimizer {
  public:
-  /// Reads the masters from `source`, and publishes them.
+  /// Reads the masters from `source`, and publishes them. With `shared`, the gradients lie there.
   Optimizer(Backend& backend, const Model& model, Weights& weights, const OptimizerSettings& settings,
-            StateLayout layout, WeightSource& source, Collective* peers = nullptr);
+            StateLayout layout, WeightSource& source, Collective* peers = nullptr,
+            PhaseMemory* shared = nullptr);
 
   /// Clips, updates and publishes parameter by parameter, and zeroes the gradients. Returns their norm before
   /// clipping; if that is not finite, weights and moments stay as they were.
@@ -34,18 +36,22 @@ class Optimizer {
   /// Shows `sink` a parameter's masters in order, as dense F32 pieces that last until it returns. For a
   /// frozen one, the published values stand in.
   void stream_masters(ParameterId id, const std::function<void(const Tensor&)>& sink);
-  std::span<const Tensor> gradients() const { return gradients_; }
+  const Gradients& gradients() const { return gradients_; }
+  /// Shows `sink` a parameter's gradient so far, in F32 or BF16.
+  void show_gradient(ParameterId id, const std::function<void(const Tensor&)>& sink);
 
   /// What a checkpoint holds: the masters and the moments.
   std::vector<Arena::Buffer> state() const;
   Index updates() const { return updates_; }
-  void set_updates(Index updates) { updates_ = updates; }
+  /// After the state has been restored.
+  void set_updates(Index updates);
 
  private:
   void lay_out(Arena& device, Arena& host);
   /// Whether this rank has the parameter's masters.
   bool holds(ParameterId id) const { return static_cast<bool>(states_[id].master.values); }
   void load(ParameterId id, WeightSource& source);
+  void zero_gradient(ParameterId id);
   void sum_gradients();
   double gradient_norm();
   void share(const Weights& weights);
@@ -59,10 +65,12 @@ class Optimizer {
   OptimizerSettings settings_;
   StateLayout layout_;
   Collective* peers_;
+  PhaseMemory* shared_;
+  Arena gradient_arena_;
   Arena device_;
   Arena host_;
-  std::vector<ParameterState> states_;  ///< By ParameterId, as is the next.
-  std::vector<Tensor> gradients_;
+  std::vector<ParameterState> states_;  ///< By ParameterId.
+  Gradients gradients_;
   Tensor sums_of_squares_;  ///< A row for each rank.
   Index updates_ = 0;       ///< Those that were applied, for AdamW's bias correction.
 };

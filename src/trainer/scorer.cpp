@@ -50,8 +50,13 @@ Scorer::Buffers::Buffers(Arena& arena, const Model& model, const Activations::Si
 }
 
 Scorer::Scorer(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
-               std::span<const Tensor> gradients)
-    : backend_(backend), model_(model), weights_(weights), settings_(settings), gradients_(gradients) {}
+               const Gradients* gradients, PhaseMemory* shared)
+    : backend_(backend),
+      model_(model),
+      weights_(weights),
+      settings_(settings),
+      gradients_(gradients),
+      shared_(shared) {}
 
 void Scorer::replay_routes() { replays_routes_ = true; }
 
@@ -71,12 +76,16 @@ void Scorer::reserve(Index total, Index longest) {
   arena_.clear();
 
   const Activations::Sizes sizes{.rows = std::max(needed, held.rows),
-                                 .keep = keep_for(settings_.recompute, !gradients_.empty()),
+                                 .keep = keep_for(settings_.recompute, gradients_ != nullptr),
                                  .replay_routes = replays_routes_};
   Buffers buffers;
   const auto layout = [&](Arena& arena) { buffers = Buffers(arena, model_, sizes, backend_.is_gpu()); };
-  arena_.build(backend_, layout, concat("the trainer's batch of ", sizes.rows, " tokens"),
-               "lower the length limit or engine.micro_batch_tokens");
+  if (shared_ != nullptr && Arena::measure(layout) <= std::ssize(shared_->for_training())) {
+    arena_.place(shared_->for_training(), layout);
+  } else {
+    arena_.build(backend_, layout, concat("the trainer's batch of ", sizes.rows, " tokens"),
+                 "lower the length limit or engine.micro_batch_tokens");
+  }
   buffers_ = std::move(buffers);
 }
 
@@ -99,7 +108,7 @@ std::vector<Scores> Scorer::score(Rollouts rollouts, double temperature, const L
 
 std::vector<Scores> Scorer::accumulate(Rollouts rollouts, double temperature, const TokenGradient& gradient,
                                        Teacher* teacher) {
-  ensure(!gradients_.empty(), "this scorer has nowhere to put gradients");
+  ensure(gradients_ != nullptr, "this scorer has nowhere to put gradients");
   return run(rollouts, temperature, &gradient, {}, teacher);
 }
 
@@ -116,8 +125,14 @@ std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const Tok
   Index most_rows = 0;
   for (const MicroBatch& micro : batches) most_rows = std::max(most_rows, std::ssize(micro.batch.tokens));
   if (most_rows > 0) reserve(most_rows, most_rows);
+  if (shared_ != nullptr) {
+    shared_->start_training();
+    if (gradient != nullptr) shared_->set_has_gradient(true);
+  }
   if (std::exchange(counted_version_, weights_.version()) != weights_.version()) batches_in_version_ = 0;
 
+  const Gradients none;
+  const Gradients& gradients = gradient == nullptr ? none : *gradients_;
   for (const MicroBatch& micro : batches) {
     if (micro.targets.empty()) continue;
     if (replays_routes_) upload_routes(micro);
@@ -129,11 +144,12 @@ std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const Tok
     const BackwardPass pass{
         {backend_, model_, weights_, buffers_.activations,
          backend_.stage(micro.batch, model_.config.attention_shape()), filter_ ? &filter_ : nullptr},
-        gradients_,
+        gradients.tensors,
         buffers_.layer_gradients,
         buffers_.d_residual.top(rows),
         buffers_.d_normed.top(rows),
-        RandomKey(counted_version_).child(gradient == nullptr ? 0 : batches_in_version_++)};
+        RandomKey(counted_version_).child(gradient == nullptr ? 0 : batches_in_version_++),
+        gradients.int8_sums};
     latest_rows_ = rows;
     forward(pass);
     if (gradient != nullptr) backend_.zero(pass.d_normed.data, pass.d_normed.bytes());
@@ -198,6 +214,7 @@ void Scorer::run_backward(const BackwardPass& pass, const Batch& batch) {
 }
 
 double Scorer::expert_load() {
+  if (shared_ != nullptr && shared_->is_sampling()) latest_rows_ = 0;
   double total = 0;
   double layers = 0;
   for (const LayerActivations& layer : buffers_.activations.layers) {

@@ -4,8 +4,10 @@
 #include <span>
 #include <vector>
 
+#include "backend/phase_memory.h"
 #include "model/transformer.h"
 #include "trainer/packing.h"
+#include "trainer/state.h"
 #include "trainer/teacher.h"
 
 namespace halfbyte {
@@ -33,7 +35,7 @@ class Scorer {
   /// `settings` are a memory plan's. `gradients` (by ParameterId) is where `accumulate` adds; without it only
   /// `score` may be called.
   Scorer(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
-         std::span<const Tensor> gradients = {});
+         const Gradients* gradients = nullptr, PhaseMemory* shared = nullptr);
 
   /// What `reserve` would allocate.
   static Index measure(const Model& model, const EngineSettings& settings, bool is_gpu, bool for_backward,
@@ -88,7 +90,8 @@ class Scorer {
   const Model& model_;
   const Weights& weights_;
   EngineSettings settings_;
-  std::span<const Tensor> gradients_;
+  const Gradients* gradients_;
+  PhaseMemory* shared_;  ///< Optional: where the buffers lie, if they fit.
   bool replays_routes_ = false;
   InputFilter filter_;
   Version counted_version_ = 0;

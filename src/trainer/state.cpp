@@ -5,6 +5,22 @@
 #include <numeric>
 
 namespace halfbyte {
+namespace {
+
+/// One of the two, unless the parameter is frozen.
+std::pair<Tensor, Int8Gradient> take_gradient(Arena& arena, const Parameter& parameter, Leanness lean) {
+  if (!parameter.is_trainable) return {};
+  const auto take = [&](const char* suffix, DType dtype, Index cols) {
+    return arena.take(parameter.name + suffix, dtype, parameter.experts * parameter.rows, cols);
+  };
+  if (!lean.int8_gradients)
+    return {take(".gradient", lean.gradients ? DType::kBf16 : DType::kF32, parameter.cols), {}};
+  return {{},
+          {take(".gradient.codes", DType::kU8, parameter.cols),
+           take(".gradient.scales", DType::kBf16, parameter.cols / int8::kBlock)}};
+}
+
+}  // namespace
 
 Leanness StateLayout::leanness_of(const Parameter& parameter) const {
   return parameter.role == Role::kExpert && parameter.cols % mxfp8::kBlock == 0 ? leanness : Leanness{};
@@ -29,12 +45,9 @@ void StateLayout::shard(const ParameterTable& table, Rank among) {
 
 ParameterState::ParameterState(Arena& device, Arena& bulk, const Parameter& parameter, OptimizerKind kind,
                                Leanness leanness, bool is_owned) {
-  if (!parameter.is_trainable) return;
+  if (!parameter.is_trainable || !is_owned) return;
   const Index rows = parameter.experts * parameter.rows;
   const Index cols = parameter.cols;
-  gradient =
-      device.take(parameter.name + ".gradient", leanness.gradients ? DType::kBf16 : DType::kF32, rows, cols);
-  if (!is_owned) return;
   if (parameter.is_calibrated) rounding = take_rounding(bulk, parameter, parameter.experts);
   const auto take_master = [&](const char* suffix, DType dtype) {
     bulk.take(parameter.name + suffix, dtype, rows, cols);
@@ -63,11 +76,34 @@ ParameterState::ParameterState(Arena& device, Arena& bulk, const Parameter& para
   }
 }
 
+Gradients::Gradients(Arena& arena, std::span<const Parameter> parameters, const StateLayout& layout) {
+  Index largest = 0;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.is_trainable && layout.leanness_of(parameter).int8_gradients)
+      largest = std::max(largest, parameter.size());
+  }
+  const Tensor buffer = largest > 0 ? arena.take("gradient", DType::kBf16, 1, largest) : Tensor{};
+  buffer_bytes = buffer.bytes();
+  for (const Parameter& parameter : parameters) {
+    const auto [tensor, sum] = take_gradient(arena, parameter, layout.leanness_of(parameter));
+    tensors.push_back(parameter.is_trainable && layout.leanness_of(parameter).int8_gradients
+                          ? dense(buffer.data, DType::kBf16, sum.codes.rows, sum.codes.cols)
+                          : tensor);
+    int8_sums.push_back(sum);
+  }
+}
+
+Index Gradients::measure(const ParameterTable& table, const StateLayout& layout) {
+  return Arena::measure([&](Arena& arena) { const Gradients gradients(arena, table.all, layout); });
+}
+
 StateBytes measure_state(const Parameter& parameter, const StateLayout& layout) {
   Arena device;
   Arena bulk;
   const ParameterState state(device, bulk, parameter, layout.kind, layout.leanness_of(parameter));
-  return {state.gradient.bytes(), device.bytes() - state.gradient.bytes(), bulk.bytes()};
+  return {
+      Arena::measure([&](Arena& arena) { take_gradient(arena, parameter, layout.leanness_of(parameter)); }),
+      device.bytes(), bulk.bytes()};
 }
 
 }  // namespace halfbyte

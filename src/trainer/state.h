@@ -14,10 +14,11 @@ namespace halfbyte {
 struct Leanness {
   bool operator==(const Leanness&) const = default;
 
-  bool gradients = false;      ///< BF16, rounded stochastically.
-  bool first_moment = false;   ///< MXFP8, rounded stochastically.
-  bool masters = false;        ///< 24 bits, rounded stochastically.
-  bool second_moment = false;  ///< Factored into rows and columns.
+  bool gradients = false;       ///< BF16, rounded stochastically.
+  bool first_moment = false;    ///< MXFP8, rounded stochastically.
+  bool masters = false;         ///< 24 bits, rounded stochastically.
+  bool second_moment = false;   ///< Factored into rows and columns.
+  bool int8_gradients = false;  ///< Only with `gradients` and `second_moment`, whose factors it needs.
 };
 
 struct StateLayout {
@@ -39,13 +40,12 @@ struct StateLayout {
 
 /// The buffers are named "<parameter>.<what>[.<part>]", and those names key saved state.
 struct ParameterState {
-  /// Gradients, scales and factors are always the device's. `bulk` takes the rest. Of a parameter that
-  /// another rank owns there is only the gradient, and of a frozen one nothing.
+  /// Scales and factors are always the device's. `bulk` takes the rest. A parameter that is frozen, or that
+  /// another rank owns, has none of it.
   ParameterState(Arena& device, Arena& bulk, const Parameter& parameter, OptimizerKind kind,
                  Leanness leanness, bool is_owned = true);
 
   Floats master;
-  Tensor gradient;
   Tensor first_moment;
   Tensor first_scales;
   Tensor second_moment;
@@ -55,6 +55,20 @@ struct ParameterState {
   // The same buffers by name, as a checkpoint holds them.
   std::vector<Arena::Buffer> saved_masters;
   std::vector<Arena::Buffer> saved_moments;
+};
+
+/// Every parameter's gradient, on the device. Those in INT8 take turns in one BF16 buffer, which is zero
+/// between uses.
+struct Gradients {
+  Gradients() = default;
+  Gradients(Arena& arena, std::span<const Parameter> parameters, const StateLayout& layout);
+
+  static Index measure(const ParameterTable& table, const StateLayout& layout);
+
+  std::vector<Tensor> tensors;  ///< By ParameterId: what a backward pass adds to. Absent for a frozen one.
+  std::vector<Int8Gradient>
+      int8_sums;  ///< Likewise, where that is then moved. Their factors are the optimizer's to set.
+  Index buffer_bytes = 0;
 };
 
 struct StateBytes {

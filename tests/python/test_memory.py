@@ -10,6 +10,7 @@ from halfbyte._bench.model import QWEN3_30B_A3B
 GIB = 2**30
 LEAN_KEYS = ["lean_gradients", "lean_first_moment", "lean_masters", "lean_second_moment"]
 LEAN = {f"optimizer.{key}": "on" for key in LEAN_KEYS} | {"engine.offload": "on"}
+LEANER = LEAN | {"optimizer.leaner_gradients": "on"}
 QWEN3_4B = QWEN3_30B_A3B | {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -46,6 +47,14 @@ def test_the_30b_model_fits_an_h200(plan):
     assert total(result, "", "host") == result["offloaded_bytes"] <= 120 * GIB
     assert result["kv_tokens"] > 200_000
     assert result["decode_speedups"][1]["speedup"] == pytest.approx(6300 / 2950, rel=0.02)
+
+
+def test_the_30b_model_fits_an_h100_and_its_cache_borrows_from_training(plan):
+    result = json.loads(plan("--device-memory=79", "--host-memory=123", "--json").stdout)
+    assert result["leaner_gradients"]
+    assert total(result, "gradients: experts", "device") == pytest.approx(29.0e9 * 34 / 32, rel=0.01)
+    assert total(result, "", "device") == result["device_bytes"] <= 79 * GIB
+    assert result["kv_tokens"] * 96 * 1024 > 0.9 * result["shared_bytes"] > 30 * GIB
 
 
 def test_more_memory_never_buys_a_leaner_plan(plan):
@@ -87,6 +96,19 @@ def test_rebuilt_inputs_give_the_same_gradient_from_less_memory(tiny_model, devi
     assert all(np.array_equal(kept[name], rebuilt[name]) for name in kept)
 
 
+def test_int8_gradients_are_near_the_exact_ones(tiny_model, device):
+    def accumulated(settings):
+        engine = open_engine(tiny_model, settings | {"engine.device": device}, training=True, poison=True)
+        for first in range(4):
+            engine.accumulate_likelihood([[first, 2, 3]], [list(range(first, 60))])
+        return np.concatenate(
+            [each.ravel() for name, each in engine.gradients().items() if ".experts." in name]
+        )
+
+    exact, lean = accumulated({}), accumulated(LEANER)
+    assert 0.002 < np.linalg.norm(lean - exact) / np.linalg.norm(exact) < 0.03
+
+
 def test_offloading_changes_no_bit(tiny_model, tmp_path, device):
     for place in ("on", "off"):
         train(tiny_model, tmp_path / place, device=device, set={"engine.offload": place})
@@ -97,8 +119,9 @@ def test_offloading_changes_no_bit(tiny_model, tmp_path, device):
     )
 
 
-def test_lean_state_resumes_to_the_same_bytes(tiny_model, tmp_path, device):
-    settings = {"device": device, "set": LEAN | {"engine.micro_batch_tokens": 32}}
+@pytest.mark.parametrize("lean", [LEAN, LEANER], ids=["lean", "leaner"])
+def test_lean_state_resumes_to_the_same_bytes(tiny_model, tmp_path, device, lean):
+    settings = {"device": device, "set": lean | {"engine.micro_batch_tokens": 32}}
     whole = train(tiny_model, tmp_path / "whole", steps=6, **settings)
     train(tiny_model, tmp_path / "parts", steps=3, **settings)
     parts = train(tiny_model, tmp_path / "parts", steps=6, resume=True, **settings)
@@ -107,7 +130,9 @@ def test_lean_state_resumes_to_the_same_bytes(tiny_model, tmp_path, device):
     assert {row["logprob_diff_max"] for row in whole} == {0}
 
 
-@pytest.mark.parametrize("first, second", [(LEAN, {}), ({}, LEAN)], ids=["from-lean", "to-lean"])
+@pytest.mark.parametrize(
+    "first, second", [(LEAN, {}), ({}, LEAN), ({}, LEANER)], ids=["from-lean", "to-lean", "to-leaner"]
+)
 def test_a_checkpoint_resumes_under_another_encoding(tiny_model, tmp_path, first, second):
     """The step after resuming must be the one that the saved moments give, and not a fresh optimizer's."""
     from halfbyte import _core

@@ -126,6 +126,20 @@ def test_a_run_checks_every_token(tiny_model, tmp_path, device, recipe):
         assert row["grad_norm"] > 0
 
 
+def test_of_the_dead_groups_only_a_keyed_sample_is_checked(tiny_model, tmp_path):
+    def dead(response):
+        return 1.0
+
+    for prompts, least, most in ((24, 0.04, 0.3), (1, 1, 1)):
+        rows = train(tiny_model, tmp_path / str(prompts), reward=dead, prompts=prompts, steps=6)
+        assert all(
+            row["tokens_checked"] > 0 and row["logprob_diff_max"] == 0 < row["entropy"] for row in rows
+        )
+        assert (
+            least <= sum(row["tokens_checked"] for row in rows) / sum(row["tokens"] for row in rows) <= most
+        )
+
+
 def test_a_run_reports_a_broken_promise(tiny_model, tmp_path, device, caplog):
     rows = train(tiny_model, tmp_path, device=device, set={"recipe.activation_scope": "tensor"})
     assert all(row["logprob_diff_max"] > 0 for row in rows)

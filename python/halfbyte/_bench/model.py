@@ -86,7 +86,9 @@ class BenchModel:
                 "device": self.device,
             }
             _, chosen, given = read_layers(None, flags, self.overrides)
-            config: Config = build_config([chosen, dict(defaults or {}), given, dict(forced or {})])
+            # Random weights repeat themselves as no real model does, so drafts would flatter the figures.
+            fixed = {**(forced or {}), "engine.draft_tokens": 0}
+            config: Config = build_config([chosen, dict(defaults or {}), given, fixed])
             return ModelFiles(Path(folder), None).open_engine(
                 config, training=training, longest_prompt=longest_prompt
             )

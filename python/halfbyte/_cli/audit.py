@@ -90,6 +90,8 @@ def _print_choices(result: Mapping[str, Any]) -> None:
         ([f"{name} ({len(row['layers'])})", *_divergence(row)] for name, row in result["choices"].items()),
     )
     print(f"# The sensitive layers save {_estimate(result, 'kl_saved_over_last')} of KL over the last ones.")
+    if "kl_added_by_int8_kv" in result:
+        print(f"# An INT8 KV cache (recipe.kv_format) adds {_estimate(result, 'kl_added_by_int8_kv')} of KL.")
     print(tomli_w.dumps({"recipe": result["recipe"]}), end="")
 
 

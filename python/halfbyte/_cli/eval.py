@@ -1,5 +1,7 @@
 from typing import Annotated
 
+import typer
+
 from halfbyte._cli import options
 from halfbyte._cli.options import option
 from halfbyte._cli.output import print_fields, print_json
@@ -26,6 +28,7 @@ def command(
     out: Annotated[
         str | None, option("--out", "DIR", "Where the completions go. Default: a new folder under runs/.")
     ] = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Also evaluate the model in BF16.")] = False,
     set: options.Set = None,
     json: options.Json = False,
 ) -> None:
@@ -50,13 +53,20 @@ def command(
     }
     given = {**flags, "seed": seed, **{f"eval.{key}": value for key, value in own.items()}}
     with diverted_output():
-        result = evaluate_alone(load_config(config, given, set or ()), out)
+        result = evaluate_alone(load_config(config, given, set or ()), out, compare)
     if json:
         print_json(result)
         return
+    recipe = ("calibrated " if result["calibration_tokens"] else "") + result["recipe"]
+    if result["kl_from_bf16"] is not None:
+        recipe += f", {result['kl_from_bf16']:.3f} nats a token from BF16"
+    estimates = estimates_in(result)
+    for name, plain in estimates_in(result["bf16"]).items() if compare else ():
+        estimates[name] = f"{estimates.get(name, '-')}; in BF16 {plain}"
     fields = {
+        "Recipe": recipe,
         "Prompts": f"{result['prompts']:,}, sampled {result['rollouts'] / result['prompts']:.4g} times each",
-        **estimates_in(result),
+        **estimates,
         "Length": f"{result['length_mean']:,.1f} tokens; {result['truncated_fraction']:.1%} cut short",
     }
     if "tool_calls_mean" in result:

@@ -48,6 +48,7 @@ def command(
         asked = load_prompts(config.data, files)
     else:
         asked = prompts_of(texts or [_standard_input()], config.data, files)
+    config, files = files.calibrated(config, asked.token_ids)
     engine = files.open_engine(config, training=False)
     check_prompts(asked, engine)
 

@@ -29,7 +29,9 @@ EnvironmentFactory = Annotated[
 Recipe = Annotated[
     str | None,
     option(
-        "--recipe", "R", "nvfp4, nvfp4-baseline, mxfp8, bf16 or fp32. Default: the model's own, or nvfp4."
+        "--recipe",
+        "R",
+        "auto, nvfp4, nvfp4-a16, nvfp4-baseline, mxfp8, bf16 or fp32. Default: the model's own, or nvfp4.",
     ),
 ]
 Device = Annotated[str | None, option("--device", "D", "auto (the default), cpu or cuda.")]

@@ -66,5 +66,5 @@ def _print(plan: Mapping[str, Any]) -> None:
         plan["recipe"] not in ("bf16", "fp32")
         and min(row["speedup"] for row in plan["decode_speedups"]) < 1.3
     ):
-        print("\nThe speed-up is small where attention and the KV cache, which stay BF16, are most of what a")
+        print("\nThe speed-up is small where attention and the KV cache, not the experts, are most of what a")
         print("step reads: in dense models, and at long context.")

@@ -50,9 +50,8 @@ class RaySession(ExitStack):
         self._restarts_since = 0
 
     @contextmanager
-    def open_engine(self, files: ModelFiles, longest_prompt: int) -> Iterator[RemoteEngine]:
+    def open_engine(self, config: Config, files: ModelFiles, longest_prompt: int) -> Iterator[RemoteEngine]:
         """Ray starts only now, when the run's inputs have passed their checks."""
-        config = self._config
         each = self._resources = self._resources or self.enter_context(connect(config))
         from halfbyte._cluster.worker_group import RayWorkerGroup
 

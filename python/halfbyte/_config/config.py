@@ -85,6 +85,12 @@ class Config:
     def has_environment(self) -> bool:
         return bool(self.environment.factory or self.tools.environment_factory)
 
+    def under_recipe(self, preset: str) -> "Config":
+        return self.with_settings(native_settings(self.native | {"recipe": {"preset": preset}}))
+
+    def with_settings(self, settings: _core.Settings) -> "Config":
+        return replace(self, settings=settings, native=json.loads(settings.to_json()))
+
     def sections(self) -> Sections:
         """Every field, with the value that it has in effect."""
         sections = {name: dict(vars(getattr(self, name))) for name in PYTHON_SECTIONS} | self.native
@@ -94,8 +100,7 @@ class Config:
 
     def with_native(self, section: str, **values: Any) -> "Config":
         """With other values in one of the engine's sections."""
-        settings = native_settings(self.native | {section: self.native[section] | values})
-        return replace(self, settings=settings, native=json.loads(settings.to_json()))
+        return self.with_settings(native_settings(self.native | {section: self.native[section] | values}))
 
     def eval_data(self) -> DataSettings:
         own = self._given_for_eval(_EVAL_FROM_DATA)

@@ -35,7 +35,10 @@ def check_disk(folder: RunFolder, config: Config, files: ModelFiles, state_bytes
         else 0
     )
     count = max(most - len(saved_checkpoints(folder)), min(most, 1))
-    needs = {folder.path: files.plain_bytes(config) if run.save_model else 0}
+    model = files.plain_bytes(config)
+    rounding = model * 17 // 32 if config.native["recipe"]["calibration_tokens"] else 0  # At most.
+    state_bytes += rounding
+    needs = {folder.path: model + rounding if run.save_model else 0}
     # checkpoints/ may be a link to a larger disk.
     is_apart = folder.checkpoints.is_dir() and folder.checkpoints.stat().st_dev != folder.path.stat().st_dev
     place = folder.checkpoints if is_apart else folder.path

@@ -34,6 +34,7 @@ class Distillation(Supervised):
     def __init__(self, config: Config, inputs: Inputs, stack: ExitStack) -> None:
         self._config, (files, self._data, self._held_out) = config, inputs
         self._judge, self._student = _NoJudge(files), files.folder
+        self.prompts = inputs.data.token_ids
         self.longest_prompt = max(map(len, self._data.token_ids))
         is_own = config.model.teacher == config.model.path
         self._teacher = resolve_model(config.model.teacher, revision=config.model.revision if is_own else "")

@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
 from typing import Any
 
 from halfbyte._cluster.engine import AnyEngine, TrainerLost
@@ -18,7 +17,7 @@ from halfbyte._interrupts import watched_interrupts
 from halfbyte._model import ModelFiles, describe
 from halfbyte._plan import describe_plan
 from halfbyte._records import to_json, write_atomically
-from halfbyte._training import checkpoints
+from halfbyte._training import checkpoints, precision
 from halfbyte._training.callbacks import Callback, Step, call_back
 from halfbyte._training.card import model_card
 from halfbyte._training.distill import Distillation
@@ -37,7 +36,7 @@ _log = logging.getLogger("halfbyte")
 
 METHODS: dict[str, type[Method]] = {"rl": Reinforcement, "sft": Sft, "distill": Distillation}
 
-_OpenEngine = Callable[[ModelFiles, int], AbstractContextManager[AnyEngine]]
+_OpenEngine = Callable[[Config, ModelFiles, int], AbstractContextManager[AnyEngine]]
 
 
 @watched_interrupts(may_exit=False)
@@ -63,19 +62,20 @@ def run(
         config = config.with_native("rl", steps=max(steps, 1))
     fingerprints = Fingerprints(config, inputs)
 
-    def attempt(open_engine: _OpenEngine | None, resume: bool, **more: int) -> dict[str, Any]:
+    def attempt(open_engine: _OpenEngine, resume: bool, **more: int) -> dict[str, Any]:
+        nonlocal config
         with ExitStack() as stack:
             method = kind(config, inputs, stack)
-            open_engine = open_engine or partial(_open_engine, config, method)
             driver = _Driver(
                 config, method, callbacks, inputs, fingerprints, folder, open_engine, stack, signals, resume
             )
+            config = driver.config  # A restart keeps the recipe.
             stack.enter_context(signals)
             driver.train()
             return driver.finish({**notes, **more})
 
     if not config.cluster.address:
-        summary = attempt(None, resume)
+        summary = attempt(_open_engine, resume)
     else:
         with RaySession(config, folder) as session:
             for restarts in itertools.count():
@@ -89,14 +89,8 @@ def run(
     return summary
 
 
-def _open_engine(
-    config: Config, method: Method, files: ModelFiles, longest_prompt: int
-) -> AbstractContextManager[AnyEngine]:
-    if files.precision is None:
-        config, files = files.calibrated(config)
-    return nullcontext(
-        files.open_engine(method.engine_config(config), training=True, longest_prompt=longest_prompt)
-    )
+def _open_engine(config: Config, files: ModelFiles, longest_prompt: int) -> AbstractContextManager[AnyEngine]:
+    return nullcontext(files.open_engine(config, training=True, longest_prompt=longest_prompt))
 
 
 class _Driver:
@@ -114,11 +108,11 @@ class _Driver:
         resume: bool,
     ) -> None:
         """Checks all that it can before it loads the weights, and writes nothing until they have loaded."""
-        self._config, self._folder, self._signals = config, folder, signals
+        self._folder, self._signals = folder, signals
         self._steps: int = config.native["rl"]["steps"]
         self._has_warned: set[str] = set()
         self._method, self._callbacks = method, callbacks
-        self._files = files = inputs.files
+        files = inputs.files
         self._evaluates = inputs.held_out is not None
         self._stopped_early = False
 
@@ -126,7 +120,9 @@ class _Driver:
         planned = checkpoints.planned_state_bytes(method.engine_config(config), files, longest)
         folder.tidy()
         checkpoints.check_disk(folder, config, files, planned)
-        self._engine = engine = stack.enter_context(open_engine(files, longest))
+        config, files = precision.settle(config, files, method.prompts, folder, resume)
+        self.config, self._files = config, files
+        self._engine = engine = stack.enter_context(open_engine(method.engine_config(config), files, longest))
         checkpoints.check_disk(folder, config, files, engine.state_bytes)
         _log.info(f"{config.model.path}: {describe(engine)}")
         _log.info(f"memory plan: {describe_plan(engine.plan)}")
@@ -138,13 +134,14 @@ class _Driver:
 
         folder.rewind(loop.steps_taken)
         write_atomically(folder.config, to_toml(saved_sections(config)))
+        precision.record(config, files, folder)
         self._saver = checkpoints.Saver(loop, folder, files, fingerprints, config.run)
         self._track = stack.enter_context(open_trackers(config, folder.path, loop.steps_taken))
 
     def train(self) -> None:
         step, turns = self._loop.steps_taken, 0
         try:
-            with Progress("step", self._steps, start=step, shown=self._config.log.progress) as progress:
+            with Progress("step", self._steps, start=step, shown=self.config.log.progress) as progress:
                 self._evaluate_if_due(step)
                 while step < self._steps and (not self._signals.received or self._loop.is_updating):
                     events = self._method.step()
@@ -176,11 +173,14 @@ class _Driver:
             raise
 
     def finish(self, notes: Mapping[str, Any]) -> dict[str, Any]:
-        step, run, folder = self._loop.steps_taken, self._config.run, self._folder
+        step, run, folder = self._loop.steps_taken, self.config.run, self._folder
         self._saver.save()
         self._saver.settle(wait=True)
         is_finished = step == self._steps and not self._signals.received
-        summary = summarize(folder, self._config, self._engine, is_finished) | {**self._method.notes, **notes}
+        summary = summarize(folder, self.config, self._files, self._engine, is_finished) | {
+            **self._method.notes,
+            **notes,
+        }
         if self._stopped_early:
             summary["stopped_early"] = True
         if run.keep_best and (best := checkpoints.best_checkpoint(folder, run.measure)):
@@ -191,8 +191,8 @@ class _Driver:
                 "eval_best": evaluation[run.measure],
             }
         if is_finished and run.save_model:
-            card = model_card(self._config, summary)
-            summary["model"] = str(folder.save_model(self._engine, self._files, self._config, card))
+            card = model_card(self.config, summary)
+            summary["model"] = str(folder.save_model(self._engine, self._files, self.config, card))
         if not is_finished:
             saved = (
                 "saved, so --resume continues from there" if run.save_checkpoints and step else "not saved"
@@ -207,7 +207,7 @@ class _Driver:
             saves, stops = call_back(self._callbacks, Step(row, groups, self._folder), row)
         finally:
             self._folder.metrics.append([row])
-            if shown := groups[: self._config.log.samples]:
+            if shown := groups[: self.config.log.samples]:
                 self._folder.samples.append(
                     {"step": row["step"], **self._method.record(group)} for group in shown
                 )
@@ -228,7 +228,7 @@ class _Driver:
             "a gradient was not finite, so its update was skipped (updates_skipped)": row["updates_skipped"]
             > 0,
             "every group's rewards were equal, so the step had nothing to learn from (dead_groups)": (
-                row.get("dead_groups") == self._config.native["rl"]["prompts"]
+                row.get("dead_groups") == self.config.native["rl"]["prompts"]
                 and not math.isnan(row["reward"])
             ),
         }
@@ -238,7 +238,7 @@ class _Driver:
                 _log.warning(f"step {row['step']}: {trouble}")
 
     def _evaluate_if_due(self, step: int) -> None:
-        every, folder = self._config.eval.every, self._folder
+        every, folder = self.config.eval.every, self._folder
         is_due = step in (0, self._steps) or (every and step % every == 0)
         completions = folder.eval_samples_of(step)
         if not self._evaluates or not is_due or completions.exists():

@@ -1,21 +1,24 @@
 """Measures a policy on held-out prompts: avg@k and pass@k, with 95% confidence intervals."""
 
+import logging
 import math
 import re
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from halfbyte import _core
 from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._config.config import is_given
 from halfbyte._console import Progress
 from halfbyte._data import TokenizedDataset
 from halfbyte._errors import InputError
-from halfbyte._model import ModelFiles
+from halfbyte._model import ModelFiles, describe
 from halfbyte._records import to_json, to_json_lines, write_atomically
 from halfbyte._training.exchange import (
     Exchange,
@@ -28,6 +31,8 @@ from halfbyte._training.exchange import (
 )
 from halfbyte._training.folder import RunFolder, fresh_folder_name
 from halfbyte._training.inputs import check_prompts, load_prompts, open_judge
+
+_log = logging.getLogger("halfbyte")
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 _SAYS_CORRECTNESS = re.compile(r"^(?:math|exact|reasoning-gym)$|correct|accura", re.IGNORECASE)
@@ -82,24 +87,42 @@ def sample_all(
     return list(exchange.groups.values())
 
 
-def evaluate_alone(config: Config, out: str | None) -> dict[str, Any]:
+def evaluate_alone(config: Config, out: str | None, beside_bf16: bool = False) -> dict[str, Any]:
     """`halfbyte eval`. With no eval.source, it takes the training data."""
     files = ModelFiles.find(config)
     settings = config.eval_data() if is_given(config.eval.source) else config.data
     with RunFolder(out or fresh_folder_name("eval-")) as folder, open_judge(config, files) as judge:
         completions = folder.path / "completions.jsonl"
-        folder.refuse_if_used("choose another --out", completions)
+        unquantized = folder.path / "completions-bf16.jsonl"
+        folder.refuse_if_used("choose another --out", completions, unquantized)
+        if beside_bf16 and _core.stored_settings(files.folder):
+            raise InputError(
+                f"{config.model.path} is a quantized checkpoint, so it has no BF16 weights to compare with"
+            )
         data = load_prompts(
             settings, files, config.eval.limit, needs_prompts=not config.tools.environment_factory
         )
         data = judge.prepare(data, config.eval.samples)
-        engine = files.open_engine(config, training=False)
-        check_prompts(data, engine)
-        result = evaluate(engine, data, judge, config, completions)
-        assert result is not None
-        result |= {"recipe": config.native["recipe"]["preset"], "completions": str(completions)}
+        config, files = files.calibrated(config, data.token_ids, measure=True)
+        result = _evaluate_in_new_engine(config, files, data, judge, completions)
+        if beside_bf16:
+            plain = config.under_recipe("bf16")
+            result["bf16"] = _evaluate_in_new_engine(
+                plain, replace(files, precision={}), data, judge, unquantized
+            )
         write_atomically(folder.summary, to_json(result, indent=2) + "\n")
     return result
+
+
+def _evaluate_in_new_engine(
+    config: Config, files: ModelFiles, data: TokenizedDataset, judge: Judge, completions: Path
+) -> dict[str, Any]:
+    engine = files.open_engine(config, training=False)
+    check_prompts(data, engine)
+    _log.info(f"{config.model.path}: {describe(engine)}")
+    result = evaluate(engine, data, judge, config, completions)
+    assert result is not None
+    return result | files.recipe_figures(config) | {"completions": str(completions)}
 
 
 def by_prompt(groups: Sequence[Group], by_whole_row: bool) -> list[list[Sample]]:

@@ -75,6 +75,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.toml"
         self.summary = self.path / "summary.json"
+        self.precision = self.path / "precision.json"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.eval_samples = self.path / "eval"
@@ -110,7 +111,16 @@ class RunFolder:
     def refuse_if_used(self, mend: str, *others: Path) -> None:
         """`mend` is for a folder that holds a run. For any other, the advice is to go elsewhere."""
         logs = [log.path for log in self._logs]
-        own = (self.config, self.summary, self.checkpoints, self.model, self.eval_samples, *logs, *others)
+        own = (
+            self.config,
+            self.summary,
+            self.precision,
+            self.checkpoints,
+            self.model,
+            self.eval_samples,
+            *logs,
+            *others,
+        )
         if found := next(filter(os.path.lexists, own), None):
             if self.is_run():
                 raise InputError(f"{self.path} already holds a run ({found.name} is there); {mend}")
@@ -122,7 +132,7 @@ class RunFolder:
     def check_resumable(self) -> None:
         """Refuses to go on where that would lose something: another's file, or the run's own work."""
         foreign = [log.path for log in self._logs if not log.is_ours()]
-        foreign += [] if is_record(self.summary) else [self.summary]
+        foreign += [path for path in (self.summary, self.precision) if not is_record(path)]
         if found := next(filter(os.path.lexists, foreign), None):
             raise InputError(f"{found} was not written by this run, and would be written over; move it away")
         self.tidy()
@@ -148,7 +158,7 @@ class RunFolder:
 
     def refuse_as_inputs(self, config: Config) -> None:
         """Refuses inputs that the run would rewrite or delete."""
-        outputs = [self.summary, *(log.path for log in self._logs), *self._eval_files()]
+        outputs = [self.summary, self.precision, *(log.path for log in self._logs), *self._eval_files()]
         outputs += [*self._models(), *(saved.path for saved in self._checkpoints())]
         # What a link leads to is safe, since only the link is replaced.
         places = {path.parent.resolve() / path.name for path in outputs if path.exists()}

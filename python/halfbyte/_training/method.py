@@ -24,6 +24,9 @@ class Method(ABC):
 
     longest_prompt: int
 
+    prompts: Sequence[Sequence[int]]
+    """Of the training data, to calibrate on."""
+
     notes: Mapping[str, Any] = {}
     """For the summary."""
 

@@ -25,7 +25,8 @@ class Reinforcement(Method):
         self._judge = judge = stack.enter_context(open_judge(config, inputs.files))
         self._data = judge.prepare(inputs.data, self._group_size)
         self._held_out = inputs.held_out and judge.prepare(inputs.held_out, config.eval.samples)
-        self.longest_prompt = max(map(len, self._data.token_ids))
+        self.prompts = self._data.token_ids
+        self.longest_prompt = max(map(len, self.prompts))
 
     def start(self, engine: AnyEngine) -> _core.Loop:
         for prompts in filter(None, (self._data, self._held_out)):

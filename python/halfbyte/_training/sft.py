@@ -37,6 +37,7 @@ class Sft(Supervised):
         assert isinstance(inputs.data, Demonstrations) and isinstance(inputs.held_out, Demonstrations | None)
         self._config, self._data, self._held_out = config, inputs.data, inputs.held_out
         self._all = [self._data, *filter(None, [self._held_out])]
+        self.prompts = inputs.data.token_ids
         self.longest_prompt = max(
             len(tokens) for data in self._all for row in data.sequences for tokens, _ in row
         )

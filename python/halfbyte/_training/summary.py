@@ -8,6 +8,7 @@ from typing import Any
 import halfbyte
 from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
+from halfbyte._model import ModelFiles
 from halfbyte._training.exchange import warn_of_failures
 from halfbyte._training.folder import RunFolder
 
@@ -44,7 +45,9 @@ def percentage(share: float) -> str:
     return f"{share:.0%}" if share >= 0.01 else "<1%"
 
 
-def summarize(folder: RunFolder, config: Config, engine: AnyEngine, is_finished: bool) -> dict[str, Any]:
+def summarize(
+    folder: RunFolder, config: Config, files: ModelFiles, engine: AnyEngine, is_finished: bool
+) -> dict[str, Any]:
     """From the logs, so that it covers the steps before a resume too."""
     rows, evaluations = list(folder.metrics.rows()), list(folder.evaluations.rows())
     measure = config.run.measure
@@ -67,7 +70,7 @@ def summarize(folder: RunFolder, config: Config, engine: AnyEngine, is_finished:
         "steps": rows[-1]["step"] if rows else 0,
         "out": str(folder.path),
         "model": str(folder.model) if is_finished and config.run.save_model else None,
-        "recipe": config.native["recipe"]["preset"],
+        **files.recipe_figures(config),
         "device": engine.device,
         f"{measure}_first": mean_measure(rows[:ends]),
         f"{measure}_last": mean_measure(rows[-ends:]),

@@ -62,7 +62,7 @@ def train(
         environment: The class of a multi-turn environment with `reset` and `step`, or "file.py:Class".
         tools: Functions that the model may call, or "file.py:function" for each, as TRL takes them.
         environment_factory: As in TRL: makes an object whose public methods are tools; or a dict of such.
-        recipe: A preset. By default the recipe that the model's folder records, or else "nvfp4".
+        recipe: A preset, or "auto". By default the recipe that the model's folder records, or else "nvfp4".
         device: "auto", "cpu" or "cuda".
         steps: RL steps in all.
         epochs: In place of `steps`: passes over the data, rounded up to whole steps.
@@ -138,6 +138,9 @@ def _resumed_config(folder: RunFolder, method: str, layers: list[Layer]) -> Conf
     before = read_toml(folder.config)
     _check_method(before.get("run", {}).get("method", "rl"), method)
     folder.check_resumable()
+    if merge(layers).get("recipe", {}).get("preset") == "auto":  # It has chosen already.
+        chosen = ("recipe.preset", "recipe.calibration_tokens", "recipe.activation_scope")
+        layers = [{key: value for key, value in layer.items() if key not in chosen} for layer in layers]
     config = build_config([*read_layers(folder.config, {}), *layers])
     for name, section in saved_sections(config).items():
         for key, value in section.items():

@@ -71,9 +71,10 @@ HB_INLINE ActivationBlock* blocks_of(const QuantizedRows& rows, Index row) {
   return reinterpret_cast<ActivationBlock*>(rows.values.row<std::uint16_t>(row));
 }
 
-/// One head's keys or values, [slots, head_dim].
+/// One head's keys or values, with a row for each slot. In INT8 a row is its codes, and then its scales.
 HB_INLINE Tensor head_of(const KvStore& kv, void* keys_or_values, Index head) {
-  return dense(keys_or_values, kv.dtype, kv.heads * kv.slots, kv.head_dim).slice(head * kv.slots, kv.slots);
+  return dense(keys_or_values, kv.dtype, kv.heads * kv.slots, kv.row_bytes() / size_of(kv.dtype))
+      .slice(head * kv.slots, kv.slots);
 }
 
 }  // namespace halfbyte::cpu

@@ -67,6 +67,27 @@ void run_scalar(Workers& workers, const LeanUpdate& op) {
                      });
 }
 
+void run_scalar(Workers& workers, const AddToInt8& op) {
+  constexpr Index kFours = Int8Gradient::kFoursInBlock;
+  workers.for_ranges(op.sum.scales.size(), 2 * kFours * kCyclesForFour,
+                     [&](Index first, Index end, Scratch& /*scratch*/) {
+                       for (Index start = first * kFours; start < end * kFours; start += kFours) {
+                         Four<float> sums[kFours];
+                         std::uint32_t largest = 0;
+                         for (Index index = 0; index < kFours; ++index)
+                           largest = AddToInt8::largest_bits(sums[index] = op.add(start + index), largest);
+                         for (Index index = 0; index < kFours; ++index)
+                           op.keep(start + index, sums[index], largest);
+                       }
+                     });
+}
+
+void run_scalar(Workers& workers, const WidenInt8& op) {
+  workers.for_ranges(op.y.size() / 4, kCyclesForFour, [&](Index first, Index end, Scratch& /*scratch*/) {
+    for (Index index = first; index < end; ++index) op.widen(index);
+  });
+}
+
 void sum_narrow_squares(Workers& workers, const SumSquares& op) {
   auto* of_row = workers.fresh_scratch().take<double>(op.x.rows);
   workers.for_ranges(op.x.rows, 4 * op.x.cols, [&](Index first, Index end, Scratch& /*scratch*/) {

@@ -17,6 +17,8 @@ void run_scalar(Workers& workers, const FillNormal& op);
 void run_scalar(Workers& workers, const Convert& op);
 void run_scalar(Workers& workers, const UpdateFactors& op);
 void run_scalar(Workers& workers, const LeanUpdate& op);
+void run_scalar(Workers& workers, const AddToInt8& op);
+void run_scalar(Workers& workers, const WidenInt8& op);
 
 /// `SumSquares` of BF16 values.
 void sum_narrow_squares(Workers& workers, const SumSquares& op);

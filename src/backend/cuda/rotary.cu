@@ -74,6 +74,41 @@ struct HeadPiece {
   Eight high;
 };
 
+/// The largest magnitude in each INT8 block that this lane has a part of. The whole warp calls it.
+HB_DEVICE float2 block_amax(const HeadPiece& x, int half) {
+  const float own[] = {x.low.amax(0), x.high.amax(0)};
+  float2 amax{};
+  HB_UNROLL
+  for (int other = 0; other < 2 * kHeadLanes; ++other) {
+    const float value = __shfl_sync(kAllLanes, own[other / kHeadLanes], other % kHeadLanes, kHeadLanes);
+    const int block = (other / kHeadLanes * half + other % kHeadLanes * Eight::kSize) / int8::kBlock;
+    if (block == HeadPiece::col() / int8::kBlock) amax.x = MaxOrNan{}(amax.x, value);
+    if (block == (half + HeadPiece::col()) / int8::kBlock) amax.y = MaxOrNan{}(amax.y, value);
+  }
+  return amax;
+}
+
+/// Eight values of a key or a value, from column `col` on, through INT8.
+HB_DEVICE void store_int8(const KvStore& kv, bool is_key, int kv_head, int slot, int col, const Eight& x,
+                          float amax) {
+  void* store = is_key ? kv.keys : kv.values;
+  const std::uint32_t scale = int8::scale_byte(amax);
+  if (kv.dtype != DType::kU8) {
+    return Eight::of([&](int i) { return int8::decode(int8::encode(x[i], scale), scale); })
+        .store(kv_row(store, kv, kv_head, slot) + col);
+  }
+  std::byte* page = Int8Page::find(store, kv, kv_head, slot);
+  const int row = slot % kPageTokens;
+  HB_UNROLL
+  for (int i = 0; i < Eight::kSize; ++i) {
+    page[Int8Page::code_offset(kv.head_dim, row, is_key ? Int8Page::key_place(col + i) : col + i)] =
+        static_cast<std::byte>(int8::encode(x[i], scale));
+  }
+  if (col % int8::kBlock == 0)
+    page[Int8Page::scale_offset(kv.head_dim, row, col)] = static_cast<std::byte>(scale);
+}
+
+template <bool IsInt8>
 __global__ void rotate_kernel(const __grid_constant__ RotateAndStore op) {
   const AttentionShape& shape = op.batch.shape;
   const int half = shape.head_dim / 2;
@@ -93,14 +128,19 @@ __global__ void rotate_kernel(const __grid_constant__ RotateAndStore op) {
     const float inverse = 1.0F / sqrtf(x.mean_product(x, half) + op.epsilon);
     normed = x.zip(weight, [&](float value, float gain) { return value * inverse * gain; });
   }
-  if (wanted >= heads) return;
   const int kv_head = head - shape.heads;
+  const bool is_key = kv_head < shape.kv_heads;
+  const HeadPiece y = is_key ? normed.rotated(turn, 1) : x;
+  const float2 amax = IsInt8 ? block_amax(y, half) : float2{};
+  if (wanted >= heads || HeadPiece::col() >= half) return;
+  const int stored_head = is_key ? kv_head : kv_head - shape.kv_heads;
   if (kv_head < 0) {
-    normed.rotated(turn, 1).store(op.queries.row<Bf16>(row) + head * shape.head_dim, half);
-  } else if (kv_head < shape.kv_heads) {
-    normed.rotated(turn, 1).store(kv_row(op.kv.keys, op.kv, kv_head, slot), half);
+    y.store(op.queries.row<Bf16>(row) + head * shape.head_dim, half);
+  } else if constexpr (IsInt8) {
+    store_int8(op.kv, is_key, stored_head, slot, HeadPiece::col(), y.low, amax.x);
+    store_int8(op.kv, is_key, stored_head, slot, half + HeadPiece::col(), y.high, amax.y);
   } else {
-    x.store(kv_row(op.kv.values, op.kv, kv_head - shape.kv_heads, slot), half);
+    y.store(kv_row(is_key ? op.kv.keys : op.kv.values, op.kv, stored_head, slot), half);
   }
 }
 
@@ -142,11 +182,14 @@ __global__ void rotate_backward_kernel(const __grid_constant__ RotateBackward op
 
 __global__ void copy_page_kernel(CopyPage op) {
   await_inputs();
-  void* store = blockIdx.y == 0 ? op.kv.keys : op.kv.values;
-  const auto* from = reinterpret_cast<const uint4*>(kv_row(store, op.kv, blockIdx.x, op.from * kPageTokens));
-  auto* to = reinterpret_cast<uint4*>(kv_row(store, op.kv, blockIdx.x, op.to * kPageTokens));
-  for (int piece = threadIdx.x; piece < op.tokens * op.kv.head_dim / Eight::kSize; piece += blockDim.x)
-    to[piece] = from[piece];
+  auto* store = static_cast<std::byte*>(blockIdx.y == 0 ? op.kv.keys : op.kv.values);
+  const auto page = [&](int index) {
+    return reinterpret_cast<uint4*>(store + (blockIdx.x * op.kv.slots + Index{index} * kPageTokens) *
+                                                op.kv.row_bytes());
+  };
+  const Index tokens = op.kv.dtype == DType::kU8 ? kPageTokens : op.tokens;  // An `Int8Page` has no rows.
+  for (int piece = threadIdx.x; piece < tokens * op.kv.row_bytes() / 16; piece += blockDim.x)
+    page(op.to)[piece] = page(op.from)[piece];
 }
 
 }  // namespace
@@ -163,7 +206,8 @@ void enqueue(Context& context, const RotaryFactors& op) {
 void enqueue(Context& context, const RotateAndStore& op) {
   const AttentionShape& shape = op.batch.shape;
   const int lanes = (shape.heads + 2 * shape.kv_heads) * kHeadLanes;
-  context.launch(rotate_kernel, {dim3(op.qkv.rows, ceil_div(lanes, kThreads)), kThreads}, op);
+  context.launch(op.kv.is_int8 ? rotate_kernel<true> : rotate_kernel<false>,
+                 {dim3(op.qkv.rows, ceil_div(lanes, kThreads)), kThreads}, op);
 }
 
 void enqueue(Context& context, const RotateBackward& op) {

@@ -106,7 +106,7 @@ Index Audit::device_bytes() const {
   }
   const Index streams =
       std::max({Sweep::bytes(config, choosing_, config.depth() + 2, false),
-                Sweep::bytes(config, held_out_, kPresets.size() + 1 + kChoices.size(), false),
+                Sweep::bytes(config, held_out_, kPresets.size() + 3 + kChoices.size(), false),
                 Sweep::bytes(config, choosing_, std::ssize(GradientComparison::recipes(recipe_)), true)});
   return layerwise::Ends::bytes(quantized, rows, true) + streams + 3 * layer;
 }
@@ -172,7 +172,8 @@ void Audit::choose() {
   report_.recipe = keeping(given_, report_.sensitive);
 }
 
-/// The sweep runs the presets, the given recipe if it is none of them, and the choices.
+/// The sweep runs the presets, the given recipe if it is none of them, the choices, and the given recipe
+/// under each format of the KV cache.
 void Audit::plan_recipes() {
   Recipes named;
   bool is_preset = false;
@@ -196,6 +197,10 @@ void Audit::plan_recipes() {
     Recipes all = named;
     all.insert(all.end(),
                {keeping(recipe_, {}), keeping(recipe_, report_.last), plainly_rounded(report_.recipe)});
+    for (const KvFormat format : {KvFormat::kBf16, KvFormat::kInt8}) {
+      if (origin_.config.attention_shape().head_dim % int8::kBlock == 0)
+        all.emplace_back(given_).kv_format = format;
+    }
     return all;
   };
   plan_sweep(held_out_, recipes, false);
@@ -205,6 +210,8 @@ void Audit::plan_recipes() {
     for (auto& [name, row] : report_.recipes) row = figures(next++);
     for (const std::string_view name : kChoices) report_.choices.emplace_back(name, figures(next++));
     add_estimate(report_.totals, "kl_saved_over_last", kl_saved(*sweep_, next - 2, next - 1), held_out_);
+    if (next < sweep_->size())
+      add_estimate(report_.totals, "kl_added_by_int8_kv", kl_saved(*sweep_, next + 1, next), held_out_);
   });
 }
 

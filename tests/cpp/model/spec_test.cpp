@@ -16,7 +16,7 @@ struct Trained {
         source(model.config, 0),
         weights(backend, model, true),
         optimizer(backend, model, weights, {}, plan.state, source),
-        scorer(backend, model, weights, plan.engine, optimizer.gradients()) {
+        scorer(backend, model, weights, plan.engine, &optimizer.gradients()) {
     const std::vector<Rollout> rollouts = {{{3, 1, 4, 1, 5, 9, 2, 6}, std::vector<TokenRecord>(5), {}}};
     log_probs =
         scorer.accumulate(addresses_of(rollouts), 1, [](const Target&, float) { return -1.0F; })[0].log_probs;
@@ -61,7 +61,7 @@ TEST_P(SpecTest, FrozenParametersHaveNoStateAndLeaveTheOthersUpdatesAlone) {
     for (ParameterId id = 1 - parity; id < model.parameters.size(); id += 2) {
       std::array<std::vector<float>, 2> gradients;
       for (const Trained* trained : {&whole, &frozen}) {
-        const Tensor& gradient = trained->optimizer.gradients()[id];
+        const Tensor& gradient = trained->optimizer.gradients().tensors[id];
         std::vector<float>& values = gradients[trained == &whole ? 0 : 1];
         values.resize(gradient.size());
         download<float>(backend(), values, gradient.data);

@@ -11,24 +11,24 @@ namespace halfbyte::test {
 namespace {
 
 /// Each lean option alone, and all of them together.
-constexpr Leanness kOptions[] = {{.gradients = true},
-                                 {.first_moment = true},
-                                 {.masters = true},
-                                 {.second_moment = true},
-                                 {true, true, true, true}};
+constexpr Leanness kOptions[] = {{.gradients = true},      {.first_moment = true},
+                                 {.masters = true},        {.second_moment = true},
+                                 {true, true, true, true}, {true, true, true, true, true}};
 
 std::string describe_leanness(const Leanness& lean) {
   return concat("gradients ", lean.gradients, ", first ", lean.first_moment, ", masters ", lean.masters,
-                ", second ", lean.second_moment);
+                ", second ", lean.second_moment, ", int8 ", lean.int8_gradients);
 }
 
 /// One parameter's state, with its masters and moments in host memory.
-class Subject {
+class LeanParameter {
  public:
-  Subject(Backend& backend, const Parameter& parameter, Leanness lean, const std::vector<float>& start)
+  LeanParameter(Backend& backend, const Parameter& parameter, Leanness lean, const std::vector<float>& start)
       : backend_(backend) {
     const auto layout = [&](Arena& device, Arena& host) {
       state_.emplace(device, host, parameter, OptimizerKind::kAdamW, lean);
+      gradients_ = Gradients(device, {&parameter, 1}, {.leanness = lean});
+      gradients_.int8_sums[0].factors = state_->factors;
       wide_ = device.take("wide", DType::kF32, parameter.experts * parameter.rows, parameter.cols);
     };
     Arena::build_pair(backend, device_, host_, layout, "a test", "");
@@ -39,6 +39,11 @@ class Subject {
 
   void set_gradient(std::span<const float> gradient) { upload(backend_, wide_.data, gradient); }
 
+  void add_to_int8(std::uint32_t seed) {
+    backend_.run(Convert{{wide_}, {gradient()}});
+    backend_.run(AddToInt8{gradient(), int8_sum(), seed});
+  }
+
   void step(int number) {
     const UpdateRule rule{.learning_rate = 1e-6F,
                           .beta1 = 0.9F,
@@ -47,9 +52,15 @@ class Subject {
                           .first_correction = static_cast<float>(1 / (1 - std::pow(0.9, number))),
                           .second_correction = static_cast<float>(1 / (1 - std::pow(0.98, number)))};
     const ParameterState& own = state();
-    backend_.run(Convert{{wide_}, {own.gradient}});
-    if (own.factors.rows) backend_.run(UpdateFactors{rule, own.gradient, own.factors});
-    backend_.run(LeanUpdate{rule, RandomKey(number), own.master, own.gradient, own.first_moment,
+    if (const Int8Gradient& sum = int8_sum(); !sum) {
+      backend_.run(Convert{{wide_}, {gradient()}});
+    } else {
+      add_to_int8(static_cast<std::uint32_t>(number));
+      backend_.run(WidenInt8{sum, gradient()});
+      backend_.zero(sum.codes.data, sum.codes.bytes());
+    }
+    if (own.factors.rows) backend_.run(UpdateFactors{rule, gradient(), own.factors});
+    backend_.run(LeanUpdate{rule, RandomKey(number), own.master, gradient(), own.first_moment,
                             own.first_scales, own.second_moment, own.factors});
   }
 
@@ -60,6 +71,8 @@ class Subject {
     return values;
   }
 
+  const Tensor& gradient() const { return gradients_.tensors[0]; }
+  const Int8Gradient& int8_sum() const { return gradients_.int8_sums[0]; }
   const ParameterState& state() const { return *state_; }  // NOLINT(*-unchecked-optional-access)
 
  private:
@@ -67,6 +80,7 @@ class Subject {
   Arena device_;
   Arena host_;
   std::optional<ParameterState> state_;
+  Gradients gradients_;
   Tensor wide_;
 };
 
@@ -88,10 +102,10 @@ TEST_P(LeanTest, SmallUpdatesDoNotRoundAway) {
   const Parameter parameter = device().is_gpu() ? experts_of(5, 250, 160) : experts_of(2, 32, 64);
   const std::vector<float> ones(parameter.size(), 1);
   for (const Leanness lean : kOptions) {
-    Subject subject(backend(), parameter, lean, ones);
-    subject.set_gradient(ones);
-    for (int step = 1; step <= 1000; ++step) subject.step(step);
-    const std::vector<float> masters = subject.read(subject.state().master);
+    LeanParameter trained(backend(), parameter, lean, ones);
+    trained.set_gradient(ones);
+    for (int step = 1; step <= 1000; ++step) trained.step(step);
+    const std::vector<float> masters = trained.read(trained.state().master);
     EXPECT_NEAR(std::accumulate(masters.begin(), masters.end(), 0.0) / parameter.size(), 0.999, 2e-5)
         << describe_leanness(lean);
   }
@@ -126,13 +140,13 @@ TEST_P(LeanTest, FollowsAdamWOverAThousandNoisySteps) {
     }
   }
   for (const Leanness lean : kOptions) {
-    Subject subject(backend(), parameter, lean, start);
+    LeanParameter trained(backend(), parameter, lean, start);
     for (int step = 0; step < kSteps; ++step) {
-      subject.set_gradient(std::span(gradients).subspan(step * size, size));
-      subject.step(step + 1);
+      trained.set_gradient(std::span(gradients).subspan(step * size, size));
+      trained.step(step + 1);
     }
-    const std::vector<float> left = subject.read({subject.state().gradient});
-    const std::vector<float> masters = subject.read(subject.state().master);
+    const std::vector<float> left = trained.read({trained.gradient()});
+    const std::vector<float> masters = trained.read(trained.state().master);
     double along = 0;
     double own = 0;
     for (std::size_t i = 0; i < size; ++i) {
@@ -145,6 +159,44 @@ TEST_P(LeanTest, FollowsAdamWOverAThousandNoisySteps) {
     EXPECT_GT(along / std::sqrt(own * reference), 0.95) << describe_leanness(lean);
     EXPECT_NEAR(along / reference, 1, 0.05) << describe_leanness(lean);
   }
+}
+
+/// The columns' sizes span three orders of magnitude. The cosine is taken after dividing by them, as AdamW
+/// does.
+TEST_P(LeanTest, AHundredInt8AdditionsKeepSmallColumns) {
+  const Parameter parameter = experts_of(2, 24, 64);
+  const auto size = static_cast<std::size_t>(parameter.size());
+  const auto scale_of = [](std::size_t index) { return std::pow(10.0F, -static_cast<float>(index % 4)); };
+  const auto cosine_after = [&](int updates) {
+    LeanParameter trained(backend(), parameter, kOptions[5], std::vector<float>(size));
+    std::vector<float> increment(size);
+    const auto draw = [&](int number) {
+      for (std::size_t i = 0; i < size; ++i)
+        increment[i] = round_to_bf16(scale_of(i) * RandomKey(number).child(i).normal());
+      trained.set_gradient(increment);
+    };
+    for (int number = 1; number <= updates; ++number) {
+      draw(-number);
+      trained.step(number);
+    }
+    std::vector<double> exact(size);
+    for (std::uint32_t number = 0; number < 100; ++number) {
+      draw(static_cast<int>(number));
+      trained.add_to_int8(number);
+      for (std::size_t i = 0; i < size; ++i) exact[i] += increment[i] / scale_of(i);
+    }
+    EXPECT_EQ(trained.read({trained.gradient()}), std::vector<float>(size));
+    backend().run(WidenInt8{trained.int8_sum(), trained.gradient()});
+    std::vector<float> sum = trained.read({trained.gradient()});
+    for (std::size_t i = 0; i < size; ++i) sum[i] /= scale_of(i);
+    const auto dot = [](const auto& a, const auto& b) {
+      return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+    };
+    return dot(sum, exact) / std::sqrt(dot(sum, sum) * dot(exact, exact));
+  };
+  RecordProperty("cosine", concat(cosine_after(1), " with factors, ", cosine_after(0), " without"));
+  EXPECT_GT(cosine_after(1), 0.98);
+  EXPECT_LT(cosine_after(0), 0.9);
 }
 
 class NarrowGradientTest : public DeviceTest {};

@@ -24,6 +24,17 @@ Upcoming tile_at(const Attention& op, const AttentionSchedule::Piece& piece, Ind
   return {tile.data, tile.bytes()};
 }
 
+/// Widens rows of INT8 codes and scales, into rows of `dim` floats.
+void widen_rows(const Tensor& rows, Index dim, float* __restrict to) {
+  for (Index row = 0; row < rows.rows; ++row) {
+    const std::int8_t* __restrict codes = rows.row<std::int8_t>(row);
+    for (Index first = 0; first < dim; first += int8::kBlock, to += int8::kBlock) {
+      const std::uint32_t scale = rows.row<std::uint8_t>(row)[dim + first / int8::kBlock];
+      for (int i = 0; i < int8::kBlock; ++i) to[i] = int8::decode(codes[first + i], scale);
+    }
+  }
+}
+
 class AttentionTask {
  public:
   AttentionTask(const Attention& op, const AttentionSchedule::Piece& piece, Index kv_head, Scratch& scratch)
@@ -71,6 +82,8 @@ class AttentionTask {
       if (from == to) return;
       const Index slot =
           slot_of(span_, schedule_of(op_.batch).pages, static_cast<std::int32_t>(first + from));
+      if (op_.kv.dtype == DType::kU8)
+        return widen_rows(slots.slice(slot, to - from), group_.dim, tile_ + from * group_.width);
       read_rows(slots.slice(slot, to - from), tile_ + from * group_.width, group_.width);
     };
     const Index earlier = greater(0, lesser(count, span_.start - first));

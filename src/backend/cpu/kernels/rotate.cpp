@@ -16,6 +16,25 @@ HB_INLINE void turn(float* head, const float* factors, Index half, float directi
   }
 }
 
+/// Writes one head's key or value, which it may change, to its slot.
+void store_head(const KvStore& kv, const Tensor& slots, Index slot, float* x) {
+  for (Index first = 0; kv.is_int8 && first < kv.head_dim; first += int8::kBlock) {
+    float* block = x + first;
+    std::uint32_t largest = 0;  // Magnitudes are ordered as their bits are, with NaN last.
+    for (int i = 0; i < int8::kBlock; ++i)
+      largest = static_cast<std::uint32_t>(greater(largest, to_bits(magnitude(block[i]))));
+    const std::uint32_t scale = int8::scale_byte(from_bits(largest));
+    if (kv.dtype == DType::kU8) {
+      for (int i = 0; i < int8::kBlock; ++i)
+        slots.row<std::int8_t>(slot)[first + i] = static_cast<std::int8_t>(int8::encode(block[i], scale));
+      slots.row<std::uint8_t>(slot)[kv.head_dim + first / int8::kBlock] = static_cast<std::uint8_t>(scale);
+    } else {
+      for (int i = 0; i < int8::kBlock; ++i) block[i] = int8::decode(int8::encode(block[i], scale), scale);
+    }
+  }
+  if (kv.dtype != DType::kU8) write_row(slots, slot, x);
+}
+
 /// The query and key norms' weights, as padded rows.
 struct HeadNorms {
   HeadNorms(const RotateAndStore& op, Scratch& scratch)
@@ -50,9 +69,9 @@ void run(Workers& workers, const RotateAndStore& op) {
       const Index slot = index_at(op.batch.slots, token);
       for (Index head = 0; head < shape.kv_heads; ++head) {
         read_rotated(shape.heads + head, norms.key);
-        write_row(head_of(op.kv, op.kv.keys, head), slot, x);
+        store_head(op.kv, head_of(op.kv, op.kv.keys, head), slot, x);
         read_row(columns(op.qkv, (shape.heads + shape.kv_heads + head) * dim, dim), token, x);
-        write_row(head_of(op.kv, op.kv.values, head), slot, x);
+        store_head(op.kv, head_of(op.kv, op.kv.values, head), slot, x);
       }
     }
   });

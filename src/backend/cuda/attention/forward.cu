@@ -1,49 +1,18 @@
-#include "backend/cuda/attention/tiles.cuh"
+// Attention over BF16 keys and values. A producer streams their tiles through a ring, and each consumer group
+// holds 64 queries. A decode step leaves each segment's result in scratch memory, and a last kernel merges
+// them.
+
+#include "backend/cuda/attention/softmax.cuh"
 #include "backend/cuda/ops.h"
 
 namespace halfbyte::cuda {
 namespace {
 
-/// A softmax over some keys, before it is normalized: sum exp2(score - peak).
-struct Softmax {
-  float peak = -1e30F;
-  float total = 0;
-};
-
-/// Appends a segment to those before it. Prefill and decode both go through this, and nothing else.
-struct Merge {
-  HB_DEVICE Merge(Softmax& whole, const Softmax& segment) {
-    const float peak = fmaxf(whole.peak, segment.peak);
-    earlier = exp2_fast(whole.peak - peak);
-    later = exp2_fast(segment.peak - peak);
-    whole = {peak, (*this)(whole.total, segment.total)};
-  }
-
-  HB_DEVICE float operator()(float whole, float segment) const {
-    return fmaf(whole, earlier, segment * later);
-  }
-
-  float earlier;
-  float later;
-};
-
-HB_DEVICE void store_output(const Attention& op, const Query& query, int col, float a, float b) {
-  const int width = op.batch.shape.head_dim;
-  if (op.y.dtype == DType::kF32) {
-    store_pair(query.in<float>(op.y, width) + col, a, b);
-  } else {
-    store_pair(query.in<Bf16>(op.y, width) + col, a, b);
-  }
-}
-
-HB_DEVICE void store_log_sum(const Attention& op, const Query& query, const Softmax& softmax) {
-  if (op.log_sum) *query.in<float>(op.log_sum, 1) = softmax.peak + log2f(softmax.total);
-}
-
-/// One segment's keys against a group's queries. A key that a query cannot see leaves its sums as they were.
+/// One segment's keys against a group's queries.
 template <typename T>
-struct Segment {
+struct Segment : Weighted<T::kDim> {
   using Core = typename T::Core;
+  using Weighted<T::kDim>::sums;
 
   HB_DEVICE Segment(typename T::Pipeline& ring, const Fragment (&queries)[T::kSteps], const OwnQueries& own,
                     float scale, int first_key, int end_key) {
@@ -59,31 +28,11 @@ struct Segment {
       Core::wait();
       Core::settle(scores);
       own.mask(scores, first);
-      exponentiate(scores, scale);
+      this->exponentiate(scores, scale);
       add_values(scores, stage + T::kTileBytes);
       ring.release();
     }
-    HB_UNROLL
-    for (Softmax& row : rows) row.total = warp_reduce<4>(row.total, Add{});
-  }
-
-  HB_DEVICE void exponentiate(float (&scores)[kKeyTile / 2], float scale) {
-    HB_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const auto own = [&](int index) -> float& { return scores[index / 2 * 4 + 2 * half + index % 2]; };
-      float largest = own(0);
-      HB_UNROLL
-      for (int index = 1; index < kKeyTile / 4; ++index) largest = fmaxf(largest, own(index));
-      const float peak = fmaxf(rows[half].peak, warp_reduce<4>(largest, Max{}) * scale);
-      const float shrink = exp2_fast(rows[half].peak - peak);
-      float total = rows[half].total * shrink;
-      HB_UNROLL
-      for (int index = 0; index < kKeyTile / 4; ++index)
-        total += own(index) = exp2_fast(fmaf(own(index), scale, -peak));
-      rows[half] = {peak, total};
-      HB_UNROLL
-      for (int index = 0; index < T::kDim / 4; ++index) sums[index / 2 * 4 + 2 * half + index % 2] *= shrink;
-    }
+    this->end_segment();
   }
 
   HB_DEVICE void add_values(const float (&weights)[kKeyTile / 2], Shared values) {
@@ -99,9 +48,6 @@ struct Segment {
     Core::wait();
     Core::settle(sums);
   }
-
-  Softmax rows[2];
-  float sums[T::kDim / 2] = {};
 };
 
 template <typename T>
@@ -111,25 +57,12 @@ HB_DEVICE void attend_in_turn(const Attention& op, const QueryWork& work, int kv
   const OwnQueries own(op.batch, work, kv_head);
   Fragment queries[T::kSteps];
   own.load(queries, op.queries, shape.head_dim);
-  Softmax rows[2];
-  float sums[T::kDim / 2] = {};
+  Weighted<T::kDim> whole;
   for (int first = 0; first < work.end_key; first += kSegment) {
-    const Segment<T> segment(ring, queries, own, score_scale(shape), first,
-                             min(first + kSegment, work.end_key));
-    const Merge merges[] = {{rows[0], segment.rows[0]}, {rows[1], segment.rows[1]}};
-    HB_UNROLL
-    for (int index = 0; index < T::kDim / 2; ++index)
-      sums[index] = merges[index / 2 % 2](sums[index], segment.sums[index]);
+    whole.append(
+        Segment<T>(ring, queries, own, score_scale(shape), first, min(first + kSegment, work.end_key)));
   }
-  HB_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    if (!own.is_real[half]) continue;
-    const float inverse = 1.0F / rows[half].total;
-    for_own_pairs(sums, half, shape.head_dim, [&](int col, float a, float b) {
-      store_output(op, own.queries[half], col, a * inverse, b * inverse);
-    });
-    if (lane_index() % 4 == 0) store_log_sum(op, own.queries[half], rows[half]);
-  }
+  whole.store_outputs(op, own);
 }
 
 template <typename T>
@@ -150,17 +83,6 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   }
 }
 
-/// The results of decode rows' segments.
-struct SegmentStore {
-  HB_DEVICE float* find(const AttentionShape& shape, const Query& query, int segment) const {
-    return data + (Index{first_segment[query.row] + segment} * shape.heads + query.head) *
-                      AttentionSchedule::segment_floats(shape);
-  }
-
-  const std::int32_t* first_segment;
-  float* data;
-};
-
 template <typename T>
 HB_DEVICE void attend_to_segment(typename T::Pipeline& ring, const Attention& op, const SegmentStore& store,
                                  const QueryWork& work, int kv_head) {
@@ -168,17 +90,10 @@ HB_DEVICE void attend_to_segment(typename T::Pipeline& ring, const Attention& op
   const OwnQueries own(op.batch, work, kv_head);
   Fragment queries[T::kSteps];
   own.load(queries, op.queries, shape.head_dim);
-  float* results[] = {store.find(shape, own.queries[0], work.first_key / kSegment),
-                      store.find(shape, own.queries[1], work.first_key / kSegment)};
-  const Segment<T> segment(ring, queries, own, score_scale(shape), work.first_key, work.end_key);
-  HB_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    if (!own.is_real[half]) continue;
-    for_own_pairs(segment.sums, half, shape.head_dim,
-                  [&](int col, float a, float b) { store_pair(results[half] + col, a, b); });
-    if (lane_index() % 4 == 0)
-      store_pair(results[half] + shape.head_dim, segment.rows[half].peak, segment.rows[half].total);
-  }
+  float* const results[] = {store.find(shape, own.queries[0], work.first_key / kSegment),
+                            store.find(shape, own.queries[1], work.first_key / kSegment)};
+  Segment<T>(ring, queries, own, score_scale(shape), work.first_key, work.end_key)
+      .store_segment(results, own, shape.head_dim);
 }
 
 /// Starts a block's first keys and values on their way while the kernels ahead are still running.
@@ -267,32 +182,40 @@ __global__ void merge_kernel(const __grid_constant__ Attention op, SegmentStore 
 }
 
 template <bool Hopper, int Dim>
-void launch(Context& context, const Attention& op) {
-  const AttentionShape& shape = op.batch.shape;
+void launch(Context& context, const Attention& op, const SegmentStore& store) {
   const AttentionSchedule& schedule = schedule_of(op.batch);
   using Prefill = KeyStream<Hopper, Dim, sequence_groups(Hopper)>;
   context.launch(prefill_kernel<Prefill>,
-                 {static_cast<unsigned>(schedule.prefill.size() * shape.kv_heads), Prefill::kThreads,
+                 {static_cast<unsigned>(schedule.prefill.size() * op.batch.shape.kv_heads), Prefill::kThreads,
                   Prefill::kSharedBytes},
                  op, schedule.directory, schedule.prefill.data());
   if (schedule.segments == 0) return;
   using Decode = KeyStream<Hopper, Dim, 1>;
-  constexpr int kMergeWarps = 4;
-  const SegmentStore store{schedule.first_segment,
-                           static_cast<float*>(context.scratch(schedule.decode_scratch_bytes(shape)))};
   context.launch(decode_kernel<Decode>, {2U * context.processors(), Decode::kThreads, Decode::kSharedBytes},
                  op, schedule.directory, store);
-  context.launch(merge_kernel,
-                 {static_cast<unsigned>(ceil_div(op.y.rows * shape.heads, kMergeWarps)), kMergeWarps * kWarp},
-                 op, store);
 }
 
 }  // namespace
 
 void enqueue(Context& context, const Attention& op) {
-  dispatch_head(context, op.batch.shape, [&](auto hopper, auto dim) {
-    launch<decltype(hopper)::value, decltype(dim)::value>(context, op);
-  });
+  constexpr int kMergeWarps = 4;
+  const AttentionShape& shape = op.batch.shape;
+  const AttentionSchedule& schedule = schedule_of(op.batch);
+  const SegmentStore store{schedule.first_segment,
+                           schedule.segments == 0
+                               ? nullptr
+                               : static_cast<float*>(context.scratch(schedule.decode_scratch_bytes(shape)))};
+  if (op.kv.dtype == DType::kU8) {
+    attend_to_int8(context, op, store);
+  } else {
+    dispatch_head(context, shape, [&](auto hopper, auto dim) {
+      launch<decltype(hopper)::value, decltype(dim)::value>(context, op, store);
+    });
+  }
+  if (schedule.segments == 0) return;
+  context.launch(merge_kernel,
+                 {static_cast<unsigned>(ceil_div(op.y.rows * shape.heads, kMergeWarps)), kMergeWarps * kWarp},
+                 op, store);
 }
 
 }  // namespace halfbyte::cuda

@@ -12,7 +12,11 @@ constexpr int kSegmentPages = kSegment / kPageTokens;
 constexpr int kMostQueriesInRun = 8192;
 constexpr int kMostRuns = 8;
 
-bool decodes(const Span& span) { return span.rows == 1 && span.page_table >= 0; }
+/// A token and its drafts, or any other few rows within one segment.
+bool decodes(const Span& span) {
+  constexpr int kMostRows = 16;
+  return span.page_table >= 0 && span.rows <= kMostRows && span.start % kSegment + span.rows <= kSegment;
+}
 
 /// How many whole segments two neighbouring decode rows read from the same pages.
 int shared_segments(const Batch& batch, const Span& a, const Span& b) {
@@ -69,16 +73,17 @@ void Stager::plan_decode(const Batch& batch) {
     const Span& span = batch.spans[index];
     if (!decodes(span)) continue;
     const int shared = index == 0 ? 0 : shared_segments(batch, batch.spans[index - 1], span);
+    const int queries = span.rows * group;
     open.resize(span.start / kSegment + 1);
     for (int segment = 0; segment < std::ssize(open); ++segment) {
-      if (segment < shared && decode_[open[segment]].queries + group <= kGroupRows) {
-        decode_[open[segment]].queries += group;
+      if (segment < shared && decode_[open[segment]].queries + queries <= kGroupRows) {
+        decode_[open[segment]].queries += queries;
         continue;
       }
-      for (int head = 0; head < group; head += kGroupRows) {
+      for (int first = 0; first < queries; first += kGroupRows) {
         open[segment] = decode_.size();
-        decode_.push_back({span, span.first_row * group + head, std::min(kGroupRows, group - head),
-                           segment * kSegment, std::min((segment + 1) * kSegment, span.start + 1)});
+        decode_.push_back({span, span.first_row * group + first, std::min(kGroupRows, queries - first),
+                           segment * kSegment, std::min((segment + 1) * kSegment, span.start + span.rows)});
       }
     }
   }
@@ -135,7 +140,8 @@ StagedBatch Stager::bind(void* device) {
     return dense(base + offset, DType::kI32, rows, 1);
   };
   const Directory directory{reinterpret_cast<const std::int32_t*>(base + offsets_.pages),
-                            at(offsets_.decode, decode_).data(), static_cast<std::int32_t>(decode_.size())};
+                            at(offsets_.decode, decode_).data(), static_cast<std::int32_t>(decode_.size()),
+                            decode_.empty() ? 0 : std::ranges::max(decode_, {}, &QueryWork::queries).queries};
   std::memcpy(image_.data(), &directory, sizeof directory);
   schedule_ = {.directory = static_cast<const Directory*>(device),
                .first_segment = at(offsets_.first_segment, first_segment_).data(),

@@ -57,6 +57,7 @@ struct Directory {
   const std::int32_t* pages = nullptr;
   const QueryWork* decode = nullptr;
   std::int32_t decode_count = 0;
+  std::int32_t most_queries = 0;  ///< In any of `decode`.
 };
 
 /// What `StagedBatch::schedule` points to. It is in host memory, and its pointers are the device's.

@@ -1,6 +1,7 @@
 #pragma once
 
-// The pieces that attention's forward and backward kernels share. KV is stored as [KV head, slot, head_dim].
+// The pieces that attention's forward and backward kernels share. KV is stored as [KV head, slot, head_dim],
+// or in INT8 as [KV head, page].
 
 #include <type_traits>
 
@@ -16,6 +17,26 @@ HB_DEVICE float score_scale(const AttentionShape& shape) { return kLog2e / shape
 HB_DEVICE Bf16* kv_row(void* store, const KvStore& kv, int kv_head, int slot) {
   return static_cast<Bf16*>(store) + (kv_head * kv.slots + slot) * kv.head_dim;
 }
+
+/// One head's keys or values for one page, in INT8. It is the image that the kernel wants in shared memory:
+/// the codes as swizzled rows, and then the scales as [block, slot].
+struct Int8Page {
+  HB_DEVICE static std::byte* find(void* store, const KvStore& kv, int kv_head, int slot) {
+    return static_cast<std::byte*>(store) +
+           (kv_head * kv.slots + slot / kPageTokens * kPageTokens) * kv.row_bytes();
+  }
+
+  HB_DEVICE static int code_offset(int head_dim, int row, int col) {
+    return static_cast<int>(swizzle(row * head_dim + col));
+  }
+  HB_DEVICE static int scale_offset(int head_dim, int row, int col) {
+    return (head_dim + col / int8::kBlock) * kPageTokens + row;
+  }
+
+  /// Each 16 of a key's codes are ordered so that a lane's word widens to its fragment: 2t, 2t + 8, 2t + 1,
+  /// 2t + 9.
+  HB_DEVICE static int key_place(int col) { return col / 16 * 16 + col % 8 * 2 + col / 8 % 2; }
+};
 
 /// A (row, head) pair.
 struct Query {

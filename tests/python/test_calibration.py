@@ -1,0 +1,208 @@
+"""Calibrated rounding, and `--recipe auto`. The models here have random weights."""
+
+import json
+import logging
+import shutil
+
+import numpy as np
+import pytest
+from support import PROMPTS, make_model, read_rows, train, untimed, weights
+
+import halfbyte as hb
+from halfbyte import _core
+from halfbyte._config import load_config
+from halfbyte._export import export
+from halfbyte._model import ModelFiles
+
+FITTED = {"recipe.preset": "nvfp4-a16", "recipe.calibration_tokens": 2048}
+TEXTS = [row["prompt"] for row in PROMPTS]
+SCORED = [[1, 2, 3], [9]], [list(range(40, 90)), [7, 7, 7]]
+
+
+def calibrate(model, settings, prompts=TEXTS, measure=True):
+    config = load_config(None, {"model": model, "max_tokens": 32}, {"engine.device": "cpu"} | settings)
+    files = ModelFiles.find(config)
+    return files.calibrated(config, files.tokenizer.encode_prompts(prompts), measure=measure)
+
+
+def bits(model, **options):
+    return b"".join(row.tobytes() for row in hb.Policy.load(model, **options).score(*SCORED))
+
+
+def rounding_of(files, folder):
+    folder.mkdir()
+    files.rounding.save(folder)
+    return (folder / _core.ROUNDING_FILE).read_bytes()
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory, device):
+    out = tmp_path_factory.mktemp("calibrated") / "run"
+    rows = train(tiny_model, out, device=device, save_every=2, set=FITTED | {"run.keep_checkpoints": 9})
+    return out, rows
+
+
+@pytest.mark.parametrize("more", [{}, {"recipe.quantize_attention": True, "recipe.keep_last_layers": 0}])
+def test_calibration_brings_the_policy_nearer_to_bf16(tiny_model, device, more):
+    def kl(tokens):
+        settings = FITTED | more | {"recipe.calibration_tokens": tokens, "engine.device": device}
+        return calibrate(tiny_model, settings)[1].precision["kl_from_bf16"]
+
+    assert 0 < kl(4096) < 0.8 * kl(0)
+
+
+def test_the_reported_kl_is_the_policys(tiny_model, device):
+    config, files = calibrate(tiny_model, FITTED | {"engine.device": device})
+    engine, plain = files.open_engine(config, training=False), hb.Policy.load(tiny_model, "bf16", device)
+    drawn = plain.generate(TEXTS * 8, max_tokens=32)
+    ours = engine.score(files.tokenizer.encode_prompts(TEXTS * 8), [each.tokens for each in drawn])
+    log_ratios = np.concatenate(ours) - np.concatenate([each.logprobs for each in drawn])
+    assert np.mean(np.expm1(log_ratios) - log_ratios) == pytest.approx(
+        files.precision["kl_from_bf16"], rel=0.2
+    )
+
+
+def test_a_rounding_depends_on_no_seed_thread_count_or_draft(tiny_model, device, tmp_path):
+    others = {"rl.seed": 5, "engine.threads": 3, "engine.max_sequences": 7}
+    first, second = (
+        calibrate(tiny_model, FITTED | {"engine.device": device} | more)[1] for more in ({}, others)
+    )
+    assert rounding_of(first, tmp_path / "a") == rounding_of(second, tmp_path / "b")
+
+
+def test_one_token_is_enough_though_most_experts_see_nothing(tmp_path, device):
+    model = make_model(tmp_path, num_experts=64, num_experts_per_tok=1)
+    kl = [
+        calibrate(model, FITTED | {"recipe.calibration_tokens": tokens, "engine.device": device}, ["a"])[
+            1
+        ].precision["kl_from_bf16"]
+        for tokens in (1, 0)
+    ]
+    assert kl[0] < 1.2 * kl[1]
+
+
+def test_a_run_keeps_a_gap_of_zero_and_records_what_it_measured(run):
+    out, rows = run
+    assert {row["logprob_diff_max"] for row in rows} == {0}
+    summary, record = (json.loads((out / name).read_text()) for name in ("summary.json", "precision.json"))
+    assert summary["kl_from_bf16"] == record["kl_from_bf16"] > 0
+    assert record["recipe"] == "calibrated nvfp4-a16"
+    assert json.loads((out / "model" / "halfbyte.json").read_text())["format_version"] == 2
+
+
+def test_the_model_its_checkpoint_and_every_export_have_the_same_bits(run, device, tmp_path):
+    model = run[0] / "model"
+    expected = bits(model, device=device)
+    assert bits(run[0] / "checkpoints" / "step-000004", device=device) == expected
+    assert bits(model, recipe="auto", device=device) == expected
+    assert bits(model, recipe="nvfp4-a16", device=device) != expected
+    for layout in ("hf", "modelopt", "compressed-tensors"):
+        config = load_config(None, {"model": model, "device": device})
+        export(config, layout, tmp_path / layout, limit=0, shard_bytes=10**9)
+        assert bits(tmp_path / layout, device=device) == expected, layout
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_the_trained_policy_is_what_reloads(tiny_model, device, tmp_path, lean):
+    toggles = {f"optimizer.lean_{name}": "on" for name in ("gradients", "masters") if lean}
+    config, files = calibrate(
+        tiny_model, FITTED | toggles | {"engine.device": device, "engine.offload": "on" if lean else "off"}
+    )
+    engine = files.open_engine(config, training=True)
+    before = np.concatenate(engine.score(*SCORED))
+    np.testing.assert_equal(np.concatenate(files.open_engine(config, training=False).score(*SCORED)), before)
+    engine.supervise(*SCORED, 1e-3)
+    engine.save_model(tmp_path)
+    after = np.concatenate(engine.score(*SCORED))
+    assert after.mean() > before.mean()
+    assert bits(tmp_path, device=device) == after.tobytes()
+
+
+def test_the_saved_weights_are_still_the_users_own(tiny_model, tmp_path):
+    export(
+        load_config(None, {"model": tiny_model, "device": "cpu"}, FITTED),
+        "hf",
+        tmp_path / "out",
+        limit=0,
+        shard_bytes=10**9,
+    )
+    assert (tmp_path / "out" / "model.safetensors").read_bytes() == (
+        tiny_model / "model.safetensors"
+    ).read_bytes()
+
+
+def test_a_resumed_run_has_the_same_bytes_and_does_not_calibrate_again(
+    run, tiny_model, device, tmp_path, caplog
+):
+    train(tiny_model, tmp_path, device=device, steps=2, set=FITTED)
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "halfbyte"):
+        rows = train(tiny_model, tmp_path, device=device, resume=True, set=FITTED)
+    assert weights(tmp_path) == weights(run[0])
+    assert untimed(rows) == untimed(run[1])
+    assert "calibrating" not in caplog.text
+
+
+@pytest.mark.parametrize(("size", "choice"), [(0.02, "nvfp4"), (0.3, "calibrated nvfp4-a16")])
+def test_auto_takes_the_first_recipe_that_is_near_enough_or_else_the_nearest(tmp_path, size, choice, caplog):
+    model = make_model(tmp_path / "model", initializer_range=size)
+    with caplog.at_level(logging.INFO, "halfbyte"):
+        train(model, tmp_path / "run", recipe="auto", steps=1)
+    record = json.loads((tmp_path / "run" / "precision.json").read_text())
+    assert [row["recipe"] for row in record["measured"]] == [
+        "nvfp4",
+        "calibrated nvfp4",
+        "calibrated nvfp4-a16",
+    ]
+    assert record["recipe"] == choice
+    assert f"auto chose {choice}" in caplog.text
+    assert ("What would help" in caplog.text) == (record["kl_from_bf16"] >= 0.02) == (size == 0.3)
+    assert (tmp_path / "run" / "model" / _core.ROUNDING_FILE).exists() == (size == 0.3)
+
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "halfbyte"):
+        train(model, tmp_path / "run", recipe="auto", steps=2, resume=True)
+    assert "auto" not in caplog.text.replace(str(tmp_path), "")
+    assert len(read_rows(tmp_path / "run" / "metrics.jsonl")) == 2
+
+
+def test_without_prompts_the_model_writes_its_own_text(tiny_model, caplog):
+    with caplog.at_level(logging.INFO, "halfbyte"):
+        policy = hb.Policy.load(tiny_model, device="cpu", set=FITTED)
+    assert "unprompted" in caplog.text
+    assert "calibrated nvfp4-a16" in repr(policy)
+
+
+def test_the_plan_counts_the_rounding(tiny_model):
+    config, files = calibrate(tiny_model, FITTED)
+    lines = files.open_engine(config, training=True).plan["lines"]
+    (planned,) = (line["bytes"] for line in lines if line["name"] == "calibrated rounding")
+    files.rounding.save(tiny_model.parent)
+    assert planned == pytest.approx((tiny_model.parent / _core.ROUNDING_FILE).stat().st_size, rel=0.02)
+
+
+def test_a_damaged_rounding_is_refused_and_a_lost_one_is_named(run, tmp_path, caplog):
+    model = shutil.copytree(run[0] / "model", tmp_path / "model")
+    path = model / _core.ROUNDING_FILE
+    whole = path.read_bytes()
+    for damaged in (whole[:-100], whole[:-2000] + b"\xff" * 2000):
+        path.write_bytes(damaged)
+        with pytest.raises(hb.InputError, match=_core.ROUNDING_FILE):
+            hb.Policy.load(model)
+    path.unlink()
+    hb.Policy.load(model)
+    assert f"{_core.ROUNDING_FILE} is missing" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"recipe.preset": "mxfp8", "recipe.calibration_tokens": 64}, "NVFP4 weights"),
+        (FITTED | {"recipe.weight_blocks": "16x16"}, "1x16"),
+        ({"recipe.preset": "auto", "recipe.format": "bf16"}, "among NVFP4"),
+        (FITTED | {"recipe.calibration_tokens": -2}, "calibration_tokens"),
+    ],
+)
+def test_what_cannot_be_calibrated_is_refused(tiny_model, settings, message):
+    with pytest.raises(hb.InputError, match=message):
+        calibrate(tiny_model, settings)

@@ -1,0 +1,63 @@
+"""Where memory is short, the KV cache takes turns with the gradients and the trainer's activations."""
+
+import numpy as np
+import pytest
+from support import open_engine, sampling, train, untimed, weights
+
+PROMPTS = [[index] * 30 for index in range(64)]
+SAMPLING = sampling(max_tokens=40, ignore_eos=True)
+FIXED = {"engine.micro_batch_tokens": 128, "engine.prefill_tokens": 128, "engine.recompute": "on"}
+FIXED |= {
+    f"optimizer.lean_{part}": "off" for part in ("gradients", "first_moment", "masters", "second_moment")
+}
+
+
+def squeezed(model, device):
+    """Settings under which there is room for all but the cache, and only just."""
+    settings = FIXED | {"engine.device": device, "engine.offload": "off", "sampling.max_tokens": 40}
+    plan = open_engine(model, settings, training=True).plan
+    cache = sum(line["bytes"] for line in plan["lines"] if line["name"] == "KV cache")
+    assert not plan["shared_bytes"]
+    return settings, settings | {"engine.device_memory_gib": (plan["device_bytes"] - cache + 2**20) / 2**30}
+
+
+def test_sampling_between_two_backward_passes_leaves_the_gradient_alone(tiny_model, device):
+    """The gap check cannot see this mistake, since the log-probs would stay right."""
+    roomy, tight = (
+        open_engine(tiny_model, each, training=True, poison=True) for each in squeezed(tiny_model, device)
+    )
+    assert tight.plan["shared_bytes"]
+
+    def sample(engine):
+        rollouts = engine.generate(PROMPTS * 4, SAMPLING)
+        return [r.response for r in rollouts[:8]], engine.sampler_counters()["kv_tokens"]
+
+    results = []
+    for engine in (roomy, tight):
+        cached = []
+        for _ in range(2):
+            responses, tokens = sample(engine)
+            cached.append(tokens)
+            engine.accumulate_likelihood(PROMPTS[:8], responses)
+        sample(engine)
+        gradients = engine.gradients()
+        engine.supervise(PROMPTS[:8], responses, 1e-3)
+        cached.append(sample(engine)[1])
+        results.append((gradients, engine.gradients(), engine.masters()))
+    assert cached[0] == cached[2] > cached[1], (
+        "the cache borrows the gradients' memory only while none is pending"
+    )
+    np.testing.assert_equal(results[1], results[0])
+    assert not any(gradient.any() for gradient in results[1][1].values())
+
+
+@pytest.mark.parametrize("more", [{}, {"algorithm.replay_routes": True}], ids=str)
+def test_a_run_has_the_same_bytes(tiny_model, tmp_path, device, more, caplog):
+    rows = []
+    for name, settings in zip(("roomy", "tight"), squeezed(tiny_model, device), strict=True):
+        flags = {"device": device, "prompts": 24, "group": 8, "max_tokens": 40, "steps": 2}
+        with caplog.at_level("INFO", "halfbyte"):
+            rows.append(untimed(train(tiny_model, tmp_path / name, set=settings | more, **flags)))
+        assert ("takes turns" in caplog.text) == (name == "tight")
+    assert [row["grad_norm"] for row in rows[0]] == [row["grad_norm"] for row in rows[1]]
+    assert weights(tmp_path / "roomy") == weights(tmp_path / "tight")
