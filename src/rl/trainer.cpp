@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <map>
 
 #include "sampler/sequence.h"
 #include "settings/checks.h"
@@ -142,29 +143,43 @@ void Trainer::set_response_terms(Items& items, bool is_first) const {
   }
 }
 
-/// Of the groups with no gradient, a keyed sample goes forward to have its log-probs checked. One always does
-/// if nothing else would.
+/// Whether each item goes forward. Groups with no gradient do so only to have their log-probs checked, and a
+/// keyed sample is enough for that: an eighth of their tokens, but no fewer than would cost next to nothing.
+std::vector<bool> Trainer::choose_scored(const Items& items) const {
+  constexpr Index kOneIn = 8;
+  constexpr Index kLeastChecked = 2048;
+  const auto lot_of = [&](const Item& item) {
+    return key_of(item.rollout->prompt(), engine_.weights().version()).bits();
+  };
+  std::map<std::uint64_t, Index> dead_tokens;
+  Index total = 0;
+  for (const Item& item : items) {
+    if (has_gradient(item.terms.advantage, algorithm_)) continue;
+    dead_tokens[lot_of(item)] += std::ssize(item.rollout->records);
+    total += std::ssize(item.rollout->records);
+  }
+  for (Index wanted = std::max(total / kOneIn, kLeastChecked); wanted > 0 && !dead_tokens.empty();) {
+    wanted -= dead_tokens.extract(dead_tokens.begin()).mapped();
+  }
+  std::vector<bool> chosen;
+  for (const Item& item : items)
+    chosen.push_back(has_gradient(item.terms.advantage, algorithm_) || !dead_tokens.contains(lot_of(item)));
+  return chosen;
+}
+
 void Trainer::reinforce(const Items& items, StepReport& report) {
-  constexpr double kCheckedShare = 1.0 / 8;
   const auto loss_of = [&](const Item& item, std::size_t token, float log_prob) {
     return token_loss(algorithm_, item.terms, item.log_probs(token, log_prob));
   };
-  const auto goes_back = [&](const Item& item) { return has_gradient(item.terms.advantage, algorithm_); };
-  const auto lot_of = [&](const Item& item) {
-    return key_of(item.rollout->prompt(), engine_.weights().version()).uniform();
-  };
-  double limit = kCheckedShare;
-  if (!items.empty() && std::ranges::none_of(items, goes_back))
-    limit = std::max(limit, lot_of(std::ranges::min(items, {}, lot_of)));
-
+  const std::vector<bool> is_scored = choose_scored(items);
   std::vector<const Item*> scored;
   std::vector<const Rollout*> rollouts;
   std::vector<bool> with_gradient;
-  for (const Item& item : items) {
-    if (!goes_back(item) && lot_of(item) > limit) continue;
+  for (std::size_t index = 0; const Item& item : items) {
+    if (!is_scored[index++]) continue;
     scored.push_back(&item);
     rollouts.push_back(item.rollout);
-    with_gradient.push_back(goes_back(item));
+    with_gradient.push_back(has_gradient(item.terms.advantage, algorithm_));
   }
   const std::vector<Scores> scores =
       learner_.backward(rollouts, with_gradient, temperature_, [&](const Target& target, float log_prob) {

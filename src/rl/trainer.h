@@ -41,6 +41,7 @@ class Trainer {
 
   void score_ahead(Items& items, bool is_first) const;
   void set_response_terms(Items& items, bool is_first) const;
+  std::vector<bool> choose_scored(const Items& items) const;
   void reinforce(const Items& items, StepReport& report);
   void supervise(const Items& items, StepReport& report);
 

@@ -64,8 +64,8 @@ def stand_in_for_ray(monkeypatch, meddle=lambda transport: None):
 
     class Session(RaySession):
         @contextmanager
-        def open_engine(self, files, longest_prompt):
-            cluster = open_cluster(self._config, files, longest_prompt, threads=1)
+        def open_engine(self, config, files, longest_prompt):
+            cluster = open_cluster(config, files, longest_prompt, threads=1)
             counts = self._config.cluster
             transports.append(Transport(cluster, counts, meddle))
             yield RemoteEngine(cluster, transports[-1], counts.samplers, counts.trainers)

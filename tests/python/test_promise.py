@@ -130,14 +130,9 @@ def test_of_the_dead_groups_only_a_keyed_sample_is_checked(tiny_model, tmp_path)
     def dead(response):
         return 1.0
 
-    for prompts, least, most in ((24, 0.04, 0.3), (1, 1, 1)):
-        rows = train(tiny_model, tmp_path / str(prompts), reward=dead, prompts=prompts, steps=6)
-        assert all(
-            row["tokens_checked"] > 0 and row["logprob_diff_max"] == 0 < row["entropy"] for row in rows
-        )
-        assert (
-            least <= sum(row["tokens_checked"] for row in rows) / sum(row["tokens"] for row in rows) <= most
-        )
+    for row in train(tiny_model, tmp_path, reward=dead, prompts=24, group=8, max_tokens=200, steps=2):
+        assert row["tokens"] / 8 <= row["tokens_checked"] < row["tokens"] / 4
+        assert row["logprob_diff_max"] == 0 < row["entropy"]
 
 
 def test_a_run_reports_a_broken_promise(tiny_model, tmp_path, device, caplog):

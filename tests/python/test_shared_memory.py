@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from support import open_engine, sampling, train, untimed, weights
 
+from halfbyte import _core
+from halfbyte._config import load_config
+
 PROMPTS = [[index] * 30 for index in range(64)]
 SAMPLING = sampling(max_tokens=40, ignore_eos=True)
 FIXED = {"engine.micro_batch_tokens": 128, "engine.prefill_tokens": 128, "engine.recompute": "on"}
@@ -12,10 +15,11 @@ FIXED |= {
 }
 
 
-def squeezed(model, device):
+def squeezed(model, device, longest_prompt=1024):
     """Settings under which there is room for all but the cache, and only just."""
     settings = FIXED | {"engine.device": device, "engine.offload": "off", "sampling.max_tokens": 40}
-    plan = open_engine(model, settings, training=True).plan
+    native = load_config(None, {"model": model}, settings).settings
+    plan = _core.plan(model, native, True, _core.Capacity.free(native), longest_prompt)
     cache = sum(line["bytes"] for line in plan["lines"] if line["name"] == "KV cache")
     assert not plan["shared_bytes"]
     return settings, settings | {"engine.device_memory_gib": (plan["device_bytes"] - cache + 2**20) / 2**30}
@@ -54,7 +58,9 @@ def test_sampling_between_two_backward_passes_leaves_the_gradient_alone(tiny_mod
 @pytest.mark.parametrize("more", [{}, {"algorithm.replay_routes": True}], ids=str)
 def test_a_run_has_the_same_bytes(tiny_model, tmp_path, device, more, caplog):
     rows = []
-    for name, settings in zip(("roomy", "tight"), squeezed(tiny_model, device), strict=True):
+    for name, settings in zip(
+        ("roomy", "tight"), squeezed(tiny_model, device, longest_prompt=12), strict=True
+    ):
         flags = {"device": device, "prompts": 24, "group": 8, "max_tokens": 40, "steps": 2}
         with caplog.at_level("INFO", "halfbyte"):
             rows.append(untimed(train(tiny_model, tmp_path / name, set=settings | more, **flags)))

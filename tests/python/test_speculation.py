@@ -37,12 +37,21 @@ def test_drafts_change_nothing(tiny_model, device, drawing, settings):
     assert plain.sampler_counters()["drafted_tokens"] == 0
 
 
-@pytest.mark.parametrize("max_staleness", [0, 2])
-def test_a_run_has_the_same_bytes(tiny_model, tmp_path, device, max_staleness):
+def test_a_run_has_the_same_bytes(tiny_model, tmp_path, device):
     rows = {}
     for count in (0, 6):
         settings = {"engine.draft_tokens": count, "sampling.temperature": 0.1}
-        flags = {"max_tokens": 60, "max_staleness": max_staleness, "device": device}
-        rows[count] = untimed(train(tiny_model, tmp_path / str(count), set=settings, **flags))
+        rows[count] = untimed(
+            train(tiny_model, tmp_path / str(count), set=settings, max_tokens=60, device=device)
+        )
     assert rows[0] == rows[6]
     assert weights(tmp_path / "0") == weights(tmp_path / "6")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"rl.max_staleness": 2}, {"recipe.activation_scope": "tensor"}], ids=str
+)
+def test_nothing_is_drafted_where_that_would_change_a_token(tiny_model, settings):
+    engine = open_engine(tiny_model, settings, training=True)
+    outcome(engine, {"temperature": 0})
+    assert engine.sampler_counters()["drafted_tokens"] == 0
