@@ -185,6 +185,7 @@ def test_saving_can_be_turned_off(tiny_model, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {
         "config.toml",
         "metrics.jsonl",
+        "precision.json",
         "samples.jsonl",
         "summary.json",
     }
