@@ -38,6 +38,8 @@ void bind_export(nb::module_& module) {
              "prompts"_a, "vocabulary"_a, "end_tokens"_a, "rounding"_a = nb::none(), ReleaseGil());
   module.def("max_positions",
              [](const std::filesystem::path& folder) { return read_model_config(folder).max_positions; });
+  module.def("vocabulary",
+             [](const std::filesystem::path& folder) { return read_model_config(folder).vocabulary; });
   module.def("parameter_count", [](const std::filesystem::path& folder, const Settings& settings) {
     return count_parameters(Model(read_model_config(folder), settings.recipe));
   });

@@ -30,6 +30,8 @@ def audit(config: Config, *, tokens: int, budget: str | None, is_text: bool) -> 
     files, budget_bytes = ModelFiles.find(config), _bytes_in(budget) if budget else 0
     _core.Audit.check(files.folder, config.settings, budget_bytes)
     data = _load(config, files, is_text)
+    if not is_text:
+        check_prompts(data, files)
     config, files = files.calibrated(config, () if is_text else data.token_ids)
     prompts, responses = _gather(config, files, data, tokens, is_text)
     seed = config.native["rl"]["seed"] if config.model.random_weights else None
@@ -100,7 +102,6 @@ def _texts(data: TokenizedDataset, config: Config) -> _Sequences:
 
 def _samples(data: TokenizedDataset, config: Config, files: ModelFiles, tokens: int) -> _Sequences:
     engine = files.open_engine(config, training=False)
-    check_prompts(data, engine)
     _log.info("sampling responses to audit")
     rest, at_once = iter(data.token_ids), max(2, -(-tokens // config.native["sampling"]["max_tokens"]))
     while prompts := list(islice(rest, at_once)):

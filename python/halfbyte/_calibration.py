@@ -11,6 +11,7 @@ from halfbyte import _core
 from halfbyte._config import Config
 from halfbyte._console import Progress
 from halfbyte._errors import InputError
+from halfbyte._records import check_free_space
 from halfbyte._text import Tokenizer, read_json_object
 
 _log = logging.getLogger("halfbyte")
@@ -58,6 +59,9 @@ def calibrate(
             measure and not is_random,
         )
         chooses = len(work.measured) > 1
+        if work.fits:
+            needed = _core.parameter_count(folder, config.settings) * 17 // 16
+            check_free_space(file.parent, needed, "the rounding", "set TMPDIR to a folder on a larger disk")
         try:
             _run(work, config, bool(prompts))
         except InputError as error:

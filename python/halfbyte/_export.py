@@ -13,7 +13,7 @@ from halfbyte._model import ModelFiles
 from halfbyte._owned import RECORD, SavedFolder, remove_staged, staged_in
 from halfbyte._records import check_free_space, staging, writing
 from halfbyte._training.folder import held
-from halfbyte._training.inputs import load_prompts
+from halfbyte._training.inputs import check_prompts, load_prompts
 
 _log = logging.getLogger("halfbyte")
 
@@ -59,9 +59,14 @@ def _clear_interrupted(out: Path) -> None:
 def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int) -> dict[str, Any]:
     files = ModelFiles.find(config)
     # No quantized export is smaller than four bits and a share of a scale for each weight.
-    least = files.plain_bytes(config) if format == "hf" else files.plain_bytes(config) * 9 // 32
+    least = files.plain_bytes(config)
+    least = least + files.rounding_bytes(config) if format == "hf" else least * 9 // 32
     check_free_space(out, least, "the weights", "choose another --out")
-    prompts = load_prompts(config.data, files, limit).token_ids if is_given(config.data.source) else []
+    prompts = []
+    if is_given(config.data.source):
+        data = load_prompts(config.data, files, limit)
+        check_prompts(data, files)
+        prompts = data.token_ids
     config, files = files.calibrated(config, prompts)
     if prompts:
         _log.info(f"Sampling {len(prompts):,} prompts twice, to calibrate and to measure")

@@ -147,7 +147,8 @@ class Learner(Policy):
         """
         path = Path(os.path.abspath(os.path.expanduser(folder)))
         with self._turn, staging(path) as staged:
-            needed = self._files.plain_bytes(self._config) + optimizer * self._engine.state_bytes
+            needed = self._files.plain_bytes(self._config) + self._files.rounding_bytes(self._config)
+            needed += optimizer * self._engine.state_bytes
             check_free_space(path.parent, needed, "the learner", "choose another folder")
             if self._learner.has_gradient:
                 _log.warning("the gradient that backward has added is not saved; call step first to keep it")

@@ -106,6 +106,10 @@ class ModelFiles:
         width = 4 if config.native["recipe"]["format"] == "fp32" else 2
         return width * _core.parameter_count(self.folder, config.settings)
 
+    def rounding_bytes(self, config: Config) -> int:
+        """The most that a calibrated rounding adds to that."""
+        return self.plain_bytes(config) * 17 // 32 if config.native["recipe"]["calibration_tokens"] else 0
+
     def copy_tokenizer(self, destination: Path) -> None:
         """With its chat templates, and the code that the model's configs name."""
         for pattern in (*TOKENIZER_FILES, *code_files(self.folder)):

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <utility>
 
 #include "checkpoint/quantization_config.h"
 #include "checkpoint/recipe_file.h"
@@ -66,7 +67,12 @@ Calibration::Calibration(Origin origin, const Settings& settings, CalibrationPro
   if (const std::optional<Recipe> stored =
           origin_.folder.empty() ? std::nullopt : stored_recipe(origin_.folder);
       stored && stored->format == recipe.format) {
-    if (recipe.preset == "auto") recipe = default_recipe(origin_.folder).value_or(*stored);
+    if (recipe.preset == "auto") {
+      const Recipe given = std::exchange(recipe, default_recipe(origin_.folder).value_or(*stored));
+      recipe.kv_format = given.kv_format;
+      recipe.backward = given.backward;
+      recipe.trainer_format = given.trainer_format;
+    }
     recipe.calibration_tokens = 0;
     is_done_ = true;
     return;
@@ -75,7 +81,10 @@ Calibration::Calibration(Origin origin, const Settings& settings, CalibrationPro
   if (const std::optional<Recipe> fitted = fitted_recipe(origin_);
       fitted && !fits_ && recipe.calibration_tokens != 0) {
     recipe.calibration_tokens = fitted->calibration_tokens;
-    if (recipe.preset == "auto") recipe = *fitted;
+    if (recipe.preset == "auto") {
+      recipe.preset = fitted->preset;
+      recipe.activation_scope = fitted->activation_scope;
+    }
   }
   const Model model(origin_.config, recipe);
   if (recipe.calibration_tokens < 0)
@@ -83,14 +92,14 @@ Calibration::Calibration(Origin origin, const Settings& settings, CalibrationPro
   const bool rounds = recipe.kv_format != KvFormat::kBf16 ||
                       weight_bytes(model) < weight_bytes({origin_.config, Recipe::named("bf16")});
   const bool chooses = recipe.preset == "auto";
-  if (chooses || fits_ || (measures && rounds)) {
+  if (chooses || fits_ || (measures && rounds && recipe.format != Format::kFp32)) {
     measured_ = candidates_for(recipe);
   }
   is_done_ = measured_.empty();
 }
 
 double Calibration::progress() const {
-  constexpr double kSampling = 0.3;
+  constexpr double kSampling = 0.5;
   if (is_done_) return 1;
   if (samples_) return kSampling * samples_->progress();
   return sweep_ ? kSampling + (1 - kSampling) * next_layer_ / (origin_.config.depth() + 1) : 0;

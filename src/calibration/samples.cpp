@@ -17,6 +17,7 @@ Settings for_sampling(Settings settings) {
   settings.recipe.preset = "nvfp4-a16";
   settings.recipe.calibration_tokens = 0;
   settings.recipe.activation_scope = ActivationScope::kNone;
+  settings.recipe.kv_format = KvFormat::kBf16;
   settings.engine.kv_tokens = 0;
   return settings;
 }

@@ -125,8 +125,7 @@ class Attempt {
     if (rank) plan_.state.shard(model.parameters, *rank);
     // Drafts change which step draws a token. That shows in its bits only if the weights change between
     // steps, or if batch mates share a scale.
-    if ((trains_ && settings.rl.max_staleness > 0) ||
-        model.precision.activation_quantizer().scope == Scope::kTensor)
+    if (settings.rl.max_staleness > 0 || model.precision.activation_quantizer().scope == Scope::kTensor)
       plan_.engine.draft_tokens = 0;
     const Index sequences =
         std::min<Index>(rollouts_ * (settings.rl.max_staleness + 1), settings.engine.max_sequences);

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "checkpoint/rounding_file.h"
+#include "core/check.h"
 #include "engine/engine.h"
 
 namespace halfbyte {
@@ -17,8 +18,12 @@ class WeightUpdate {
   /// Checks the folder's names and shapes against the engine's model. If that is calibrated, the folder's own
   /// rounding applies, or else the engine's.
   void start(const std::filesystem::path& folder, Version version) {
-    source_ = Origin{engine_.model().config, folder}.open(engine_.model());
+    const Model& model = engine_.model();
     rounding_ = RoundingFile::in_folder(folder);
+    require(!rounding_ || model.is_calibrated() || model.precision.recipe().format != Format::kNvfp4,
+            "these weights were trained under a calibrated rounding, and the server rounds plainly; start it "
+            "from one of that run's checkpoints");
+    source_ = Origin{model.config, folder}.open(model);
     spare_.set_version(version);
     next_ = 0;
   }

@@ -3,10 +3,11 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PROMPTS, make_model, read_rows, train, untimed, weights
+from support import LOW_TOKENS, PROMPTS, halfbyte, make_model, read_rows, train, untimed, weights, write_rows
 
 import halfbyte as hb
 from halfbyte import _core
@@ -162,8 +163,65 @@ def test_auto_takes_the_first_recipe_that_is_near_enough_or_else_the_nearest(tmp
     caplog.clear()
     with caplog.at_level(logging.INFO, "halfbyte"):
         train(model, tmp_path / "run", recipe="auto", steps=2, resume=True)
-    assert "auto" not in caplog.text.replace(str(tmp_path), "")
+    assert "auto chose" not in caplog.text and "does not choose again" in caplog.text
     assert len(read_rows(tmp_path / "run" / "metrics.jsonl")) == 2
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"sampling.max_tokens": 9}, {"recipe.kv_format": "int8"}, {"recipe.activation_scope": "token"}],
+    ids=str,
+)
+def test_a_resumed_run_keeps_its_rounding_whatever_else_changes(tiny_model, tmp_path, changes):
+    settings, path = FITTED | {"recipe.calibration_tokens": -1}, tmp_path / "model" / _core.ROUNDING_FILE
+    train(tiny_model, tmp_path, steps=1, set=settings)
+    before = path.read_bytes()
+    record = json.loads((tmp_path / "precision.json").read_text())
+    (tmp_path / "precision.json").write_text(json.dumps(record | {"kl_from_bf16": "edited"}))
+    train(tiny_model, tmp_path, steps=2, resume=True, set=settings | changes)
+    assert path.read_bytes() == before
+
+
+def test_auto_keeps_the_rest_of_the_recipe_on_a_model_that_has_chosen(run, tmp_path):
+    export(
+        load_config(None, {"model": run[0] / "model", "device": "cpu"}),
+        "modelopt",
+        tmp_path / "out",
+        limit=0,
+        shard_bytes=10**9,
+    )
+    for model in (run[0] / "model", tmp_path / "out"):
+        recipe = calibrate(model, {"recipe.preset": "auto", "recipe.kv_format": "int8"})[0].native["recipe"]
+        assert (recipe["preset"], recipe["kv_format"]) == ("nvfp4-a16", "int8")
+
+
+def test_a_bad_prompt_is_named_by_its_row_before_anything_is_measured(tiny_model, tmp_path, caplog):
+    data = [{"prompt": [1, 2, 9999 if row == 9 else 3]} for row in range(12)]
+    with caplog.at_level(logging.INFO, "halfbyte"), pytest.raises(hb.InputError, match=r"row 10.*9999"):
+        train(tiny_model, tmp_path, data=data, recipe="auto")
+    assert "calibrating" not in caplog.text
+
+
+def test_eval_names_its_recipe_and_can_show_bf16_beside_it(tiny_model, tmp_path):
+    flags = [
+        "eval",
+        "--model",
+        tiny_model,
+        "--data",
+        write_rows(tmp_path / "rows.jsonl", PROMPTS),
+        "--reward",
+        LOW_TOKENS,
+        "--max-tokens=8",
+        "--device=cpu",
+    ]
+    printed = halfbyte(*flags, "--compare", "--out", tmp_path / "both").stdout
+    both = json.loads((tmp_path / "both" / "summary.json").read_text())
+    plain = json.loads(halfbyte(*flags, "--recipe=bf16", "--json", "--out", tmp_path / "plain").stdout)
+    assert (
+        f"nvfp4, {both['kl_from_bf16']:.3f} nats" in printed and f"in BF16 {plain['reward']:.3f}" in printed
+    )
+    ours, beside, alone = (Path(each["completions"]).read_text() for each in (both, both["bf16"], plain))
+    assert ours != beside == alone
 
 
 def test_without_prompts_the_model_writes_its_own_text(tiny_model, caplog):

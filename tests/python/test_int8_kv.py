@@ -61,6 +61,11 @@ def test_a_run_keeps_a_gap_of_zero_and_its_model_keeps_the_format(tiny_model, tm
     assert recorded == same != other
 
 
+def test_it_runs_under_fp32_too(tiny_model, tmp_path):
+    rows = train(tiny_model, tmp_path, recipe="fp32", steps=1, set=INT8)
+    assert rows[0]["logprob_diff_max"] == 0
+
+
 def test_heads_that_its_blocks_do_not_divide_are_refused(tmp_path):
     with pytest.raises(hb.InputError, match=r"head_dim is 48.*recipe\.kv_format"):
         open_engine(make_model(tmp_path, head_dim=48), INT8)

@@ -154,3 +154,11 @@ def test_weights_that_change_while_they_are_read_lose_no_request(server, root, d
     for reply in replies:
         if len(versions := set(reply.weight_versions)) == 1:
             assert reply.logprobs.token_logprobs in [expected[name] for name in possible[versions.pop()]]
+
+
+def test_a_plain_server_refuses_weights_that_were_trained_under_a_calibrated_rounding(root, server, tmp_path):
+    support.train(root / "first", tmp_path, steps=1, set={"recipe.calibration_tokens": 256})
+    shutil.copytree(tmp_path / "model", root / "calibrated", dirs_exist_ok=True)
+    before, reply = answer(server), load(server, "calibrated")
+    assert reply.status_code == 400 and "calibrated rounding" in reply.text
+    assert answer(server) == before

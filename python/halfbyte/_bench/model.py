@@ -86,9 +86,12 @@ class BenchModel:
                 "device": self.device,
             }
             _, chosen, given = read_layers(None, flags, self.overrides)
-            # Random weights repeat themselves as no real model does, so drafts would flatter the figures.
-            fixed = {**(forced or {}), "engine.draft_tokens": 0}
-            config: Config = build_config([chosen, dict(defaults or {}), given, fixed])
+            if given.get("engine.draft_tokens"):
+                raise InputError(
+                    "drafts cannot be measured on random weights, so engine.draft_tokens must be 0"
+                )
+            ours = {**(defaults or {}), "engine.draft_tokens": 0}
+            config: Config = build_config([chosen, ours, given, dict(forced or {})])
             return ModelFiles(Path(folder), None).open_engine(
                 config, training=training, longest_prompt=longest_prompt
             )

@@ -48,9 +48,9 @@ def command(
         asked = load_prompts(config.data, files)
     else:
         asked = prompts_of(texts or [_standard_input()], config.data, files)
+    check_prompts(asked, files)
     config, files = files.calibrated(config, asked.token_ids)
     engine = files.open_engine(config, training=False)
-    check_prompts(asked, engine)
 
     repeated = [tokens for tokens in asked.token_ids for _ in range(samples)]
     rollouts = engine.generate(repeated, config.settings.sampling, config.native["rl"]["seed"])

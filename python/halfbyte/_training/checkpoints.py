@@ -35,8 +35,7 @@ def check_disk(folder: RunFolder, config: Config, files: ModelFiles, state_bytes
         else 0
     )
     count = max(most - len(saved_checkpoints(folder)), min(most, 1))
-    model = files.plain_bytes(config)
-    rounding = model * 17 // 32 if config.native["recipe"]["calibration_tokens"] else 0  # At most.
+    model, rounding = files.plain_bytes(config), files.rounding_bytes(config)
     state_bytes += rounding
     needs = {folder.path: model + rounding if run.save_model else 0}
     # checkpoints/ may be a link to a larger disk.

@@ -34,6 +34,8 @@ class Distillation(Supervised):
     def __init__(self, config: Config, inputs: Inputs, stack: ExitStack) -> None:
         self._config, (files, self._data, self._held_out) = config, inputs
         self._judge, self._student = _NoJudge(files), files.folder
+        for prompts in filter(None, (self._data, self._held_out)):
+            check_prompts(prompts, inputs.files)
         self.prompts = inputs.data.token_ids
         self.longest_prompt = max(map(len, self._data.token_ids))
         is_own = config.model.teacher == config.model.path
@@ -75,8 +77,6 @@ class Distillation(Supervised):
         return config
 
     def start(self, engine: AnyEngine) -> _core.Loop:
-        for prompts in filter(None, (self._data, self._held_out)):
-            check_prompts(prompts, engine)
         self._engine = self._supervise(engine, self._teacher)
         self._loop = _core.Loop(self._supervision, curriculum_of(self._data))
         return self._loop

@@ -103,6 +103,7 @@ def evaluate_alone(config: Config, out: str | None, beside_bf16: bool = False) -
             settings, files, config.eval.limit, needs_prompts=not config.tools.environment_factory
         )
         data = judge.prepare(data, config.eval.samples)
+        check_prompts(data, files)
         config, files = files.calibrated(config, data.token_ids, measure=True)
         result = _evaluate_in_new_engine(config, files, data, judge, completions)
         if beside_bf16:
@@ -118,7 +119,6 @@ def _evaluate_in_new_engine(
     config: Config, files: ModelFiles, data: TokenizedDataset, judge: Judge, completions: Path
 ) -> dict[str, Any]:
     engine = files.open_engine(config, training=False)
-    check_prompts(data, engine)
     _log.info(f"{config.model.path}: {describe(engine)}")
     result = evaluate(engine, data, judge, config, completions)
     assert result is not None

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from halfbyte._cluster.engine import AnyEngine
+from halfbyte import _core
 from halfbyte._config import Config
 from halfbyte._config.config import is_given
 from halfbyte._data import DataSettings, Row, TokenizedDataset, load_dataset, tokenize
@@ -70,9 +70,9 @@ def prompts_of(texts: list[str], settings: DataSettings, files: ModelFiles) -> T
     return tokenize(load_dataset(replace(settings, source=rows)), files.need_tokenizer(), settings)
 
 
-def check_prompts(data: TokenizedDataset, engine: AnyEngine) -> None:
+def check_prompts(data: TokenizedDataset, files: ModelFiles) -> None:
     """Refuses now, by its row, a prompt that the sampler would refuse in the middle of a run."""
-    positions, vocabulary = engine.max_positions, engine.vocabulary
+    positions, vocabulary = _core.max_positions(files.folder), _core.vocabulary(files.folder)
     for row, tokens in zip(data.rows, data.token_ids, strict=True):
         if len(tokens) >= positions:
             raise InputError(

@@ -1,39 +1,64 @@
 """Settles a run's recipe once. A resumed run takes it, with its rounding, from the run's folder."""
 
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from halfbyte import _core
+from halfbyte._calibration import recipe_name
 from halfbyte._config import Config
+from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
 from halfbyte._records import read_record, to_json, write_atomically
 from halfbyte._training.folder import RunFolder
 
 _log = logging.getLogger("halfbyte")
 
+# A rounding serves whatever else of the recipe changes.
+_OF_ROUNDING = ("format", "calibration_tokens", "weight_blocks", "quantize_", "keep")
+
 
 def settle(
     config: Config, files: ModelFiles, prompts: Sequence[Sequence[int]], folder: RunFolder, resume: bool
 ) -> tuple[Config, ModelFiles]:
-    saved = folder.saved_checkpoints() if resume else []
-    record = read_record(folder.precision) if saved and folder.precision.exists() else {}
-    if record.pop("settings", None) != config.native["recipe"]:
-        if is_elsewhere := config.cluster.address not in ("", "local"):
-            _log.info("`halfbyte audit`, on a machine with a GPU, measures the recipe's KL from BF16")
-        return files.calibrated(config, prompts, measure=not is_elsewhere)
+    recipe = config.native["recipe"]
+    if saved := folder.saved_checkpoints() if resume else []:
+        record = read_record(folder.precision) if folder.precision.exists() else {}
+        is_same = record.pop("settings", None) == recipe
+        kl = record.get("kl_from_bf16")
+        if is_same and isinstance(kl, float):
+            _log.info(f"{recipe_name(recipe)} was {kl:.3f} nats a token from BF16 at the start")
+        else:
+            record = {"recipe": recipe_name(recipe), "kl_from_bf16": None}
+        if not recipe["calibration_tokens"]:
+            if is_same:
+                return config, replace(files, precision=record)
+        elif rounding := _rounding_in(saved[-1].path, recipe):
+            return config, replace(files, precision=record, rounding=rounding)
+    is_elsewhere = config.cluster.address not in ("", "local")
+    if is_elsewhere and not recipe["calibration_tokens"]:
+        _log.info("`halfbyte audit`, on a machine with a GPU, measures the recipe's KL from BF16")
+    return files.calibrated(config, prompts, measure=not is_elsewhere)
 
-    if record.get("kl_from_bf16"):
-        _log.info(f"{record['recipe']} was {record['kl_from_bf16']:.3f} nats a token from BF16 at the start")
-    if not config.native["recipe"]["calibration_tokens"]:
-        return config, replace(files, precision=record)
-    path = saved[-1].path / _core.ROUNDING_FILE
-    if not path.exists():
+
+def _rounding_in(checkpoint: Path, recipe: Mapping[str, Any]) -> _core.Rounding | None:
+    recorded, path = _core.recorded_settings(checkpoint), checkpoint / _core.ROUNDING_FILE
+    before = json.loads(recorded.to_json())["recipe"] if recorded else {}
+    if not path.exists() or any(before.get(k) != v for k, v in recipe.items() if k.startswith(_OF_ROUNDING)):
         _log.warning(
-            f"{path} is missing, so it is fitted again; that has the same bits only on the same device"
+            f"{checkpoint} has no rounding for this recipe, so one is fitted to the starting model; "
+            "the policy may then differ from the one that was saved"
         )
-        return files.calibrated(config, prompts, measure=True)
-    return config, replace(files, precision=record, rounding=_core.Rounding(path))
+        return None
+    try:
+        return _core.Rounding(path)
+    except InputError as error:
+        raise InputError(
+            f"cannot resume: {error}\nAny other checkpoint of this run has the same file."
+        ) from None
 
 
 def record(config: Config, files: ModelFiles, folder: RunFolder) -> None:

@@ -25,12 +25,12 @@ class Reinforcement(Method):
         self._judge = judge = stack.enter_context(open_judge(config, inputs.files))
         self._data = judge.prepare(inputs.data, self._group_size)
         self._held_out = inputs.held_out and judge.prepare(inputs.held_out, config.eval.samples)
+        for prompts in filter(None, (self._data, self._held_out)):
+            check_prompts(prompts, inputs.files)
         self.prompts = self._data.token_ids
         self.longest_prompt = max(map(len, self.prompts))
 
     def start(self, engine: AnyEngine) -> _core.Loop:
-        for prompts in filter(None, (self._data, self._held_out)):
-            check_prompts(prompts, engine)
         self._engine, self._loop = engine, engine.start_loop(curriculum_of(self._data))
         return self._loop
 

@@ -37,6 +37,14 @@ class Sft(Supervised):
         assert isinstance(inputs.data, Demonstrations) and isinstance(inputs.held_out, Demonstrations | None)
         self._config, self._data, self._held_out = config, inputs.data, inputs.held_out
         self._all = [self._data, *filter(None, [self._held_out])]
+        vocabulary = _core.vocabulary(inputs.files.folder)
+        for data in self._all:
+            for row, sequences in zip(data.rows, data.sequences, strict=True):
+                if (largest := max(max(tokens) for tokens, _ in sequences)) >= vocabulary:
+                    raise InputError(
+                        f"{row.origin} has the token id {largest}, but the model's ids run from 0 to "
+                        f"{vocabulary - 1}; use the model's own tokenizer"
+                    )
         self.prompts = inputs.data.token_ids
         self.longest_prompt = max(
             len(tokens) for data in self._all for row in data.sequences for tokens, _ in row
@@ -74,14 +82,6 @@ class Sft(Supervised):
         )
 
     def start(self, engine: AnyEngine) -> _core.Loop:
-        vocabulary = engine.vocabulary
-        for data in self._all:
-            for row, sequences in zip(data.rows, data.sequences, strict=True):
-                if (largest := max(max(tokens) for tokens, _ in sequences)) >= vocabulary:
-                    raise InputError(
-                        f"{row.origin} has the token id {largest}, but the model's ids run from 0 to "
-                        f"{vocabulary - 1}; use the model's own tokenizer"
-                    )
         self._supervise(engine)
         # Empty places fill up the rows to whole steps, so that an epoch has each row exactly once.
         curriculum = _core.Curriculum(self._steps_in_epoch * self._prompts, self.longest_prompt)

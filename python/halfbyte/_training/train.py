@@ -138,9 +138,14 @@ def _resumed_config(folder: RunFolder, method: str, layers: list[Layer]) -> Conf
     before = read_toml(folder.config)
     _check_method(before.get("run", {}).get("method", "rl"), method)
     folder.check_resumable()
-    if merge(layers).get("recipe", {}).get("preset") == "auto":  # It has chosen already.
-        chosen = ("recipe.preset", "recipe.calibration_tokens", "recipe.activation_scope")
-        layers = [{key: value for key, value in layer.items() if key not in chosen} for layer in layers]
+    given, recipe = merge(layers).get("recipe", {}), before.get("recipe", {})
+    settled: tuple[str, ...] = ()
+    if given.get("preset") == "auto":
+        settled = ("recipe.preset", "recipe.calibration_tokens", "recipe.activation_scope")
+        _log.info(f"a resumed run does not choose again, so its recipe stays {recipe.get('preset')}")
+    elif given.get("calibration_tokens") == -1 and recipe.get("calibration_tokens"):
+        layers = [*layers, {"recipe.calibration_tokens": recipe["calibration_tokens"]}]
+    layers = [{key: value for key, value in layer.items() if key not in settled} for layer in layers]
     config = build_config([*read_layers(folder.config, {}), *layers])
     for name, section in saved_sections(config).items():
         for key, value in section.items():
