@@ -116,7 +116,7 @@ void Calibration::step() {
   if (!samples_) {
     Samples::Wanted wanted = fits_ || measured_.size() > 1 ? kForChoosing : kForReporting;
     if (fits_) wanted.fitting = settings_.recipe.calibration_tokens;
-    samples_.emplace(origin_, settings_, std::move(prompts_), wanted);
+    samples_ = std::make_unique<Samples>(origin_, settings_, std::move(prompts_), wanted);
   }
   samples_->is_done() ? start_sweep() : samples_->step();
 }
@@ -128,8 +128,8 @@ void Calibration::start_sweep() {
   std::vector<std::string> warnings;  // The engine that follows gives them too.
   backend_ = open_device(settings_, {}, warnings);
   const Index batch_rows = backend_->is_gpu() ? kGpuBatchRows : kCpuBatchRows;
-  fitting_.emplace(std::move(fitting), batch_rows);
-  held_out_.emplace(std::move(held_out), kCpuBatchRows);
+  fitting_ = std::make_unique<layerwise::Corpus>(std::move(fitting), batch_rows);
+  held_out_ = std::make_unique<layerwise::Corpus>(std::move(held_out), kCpuBatchRows);
   held_out_->batch_rows =
       std::max(held_out_->batch_rows, fitting_->batch_rows);  // It sizes the layers for both.
 
@@ -150,11 +150,11 @@ void Calibration::start_sweep() {
 
   Origin fitted = origin_;
   if (fits_) fitted.config.rounding = fitter_ = std::make_shared<Fitter>(model, *fitting_, file_);
-  streamed_.emplace(*backend_, fitted);
+  streamed_ = std::make_unique<layerwise::StreamedModel>(*backend_, fitted);
   if (fitter_) fitter_->start(*streamed_);
   std::vector<Recipe> recipes = {plain.precision.recipe()};
   for (const MeasuredRecipe& each : measured_) recipes.push_back(each.recipe);
-  sweep_.emplace(*streamed_, *held_out_, recipes, false);
+  sweep_ = std::make_unique<layerwise::Sweep>(*streamed_, *held_out_, recipes, false);
 }
 
 void Calibration::choose() {

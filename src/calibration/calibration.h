@@ -5,7 +5,6 @@
 
 #include <filesystem>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "calibration/fitter.h"
@@ -65,13 +64,13 @@ class Calibration {
   bool fits_ = false;
   bool is_done_ = false;
 
-  std::optional<Samples> samples_;
-  std::optional<layerwise::Corpus> fitting_;
-  std::optional<layerwise::Corpus> held_out_;
+  std::unique_ptr<Samples> samples_;
+  std::unique_ptr<layerwise::Corpus> fitting_;
+  std::unique_ptr<layerwise::Corpus> held_out_;
   std::unique_ptr<Backend> backend_;
   std::shared_ptr<Fitter> fitter_;
-  std::optional<layerwise::StreamedModel> streamed_;
-  std::optional<layerwise::Sweep> sweep_;
+  std::unique_ptr<layerwise::StreamedModel> streamed_;
+  std::unique_ptr<layerwise::Sweep> sweep_;
   int next_layer_ = 0;
 };
 

@@ -4,7 +4,7 @@ namespace halfbyte::cpu::HB_FAMILY {
 namespace {
 
 template <typename Op>
-constexpr Kernel<Op>* kernel_for() {
+constexpr Kernel<Op>* kernel_for() noexcept {
   if constexpr (requires(Workers& workers, const Op& op) { run_scalar(workers, op); }) {
     return run_scalar;
   } else {

@@ -40,14 +40,22 @@ struct Items {
   int kv_heads;
 };
 
-/// The pages of a block's items, keys and values in turn, two ahead of their use.
+/// The pages of a block's items, keys and values in turn, two ahead of their use. Hopper's bulk copies can
+/// mark them as read once, so that the segments' results stay in L2 until they are merged.
 template <int Dim>
 class PageStream {
  public:
   static constexpr int kBytes = kPageTokens * (Dim + Dim / int8::kBlock);
+  static constexpr int kSharedBytes = kStages * (kBytes + 8);
 
-  HB_DEVICE PageStream(const KvStore& kv, const std::int32_t* pages, const Items& items)
-      : kv_(kv), pages_(pages), items_(items) {
+  HB_DEVICE PageStream(const KvStore& kv, const std::int32_t* pages, const Items& items, bool is_bulk)
+      : kv_(kv), pages_(pages), items_(items), is_bulk_(kCompilingForHopper && is_bulk) {
+    if constexpr (kCompilingForHopper) {
+      if (lane_index() < kStages)
+        asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier(lane_index())) : "memory");
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      __syncwarp();
+    }
     start_item();
     for (int stage = 0; stage < kStages - 1; ++stage) request(stage);
   }
@@ -57,7 +65,9 @@ class PageStream {
     asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
     __syncwarp();
     request(stage_ == 0 ? kStages - 1 : stage_ - 1);
+    if (is_bulk_) wait_for_phase(barrier(stage_), phase_);
     const Shared page = shared_base() + stage_ * kBytes;
+    phase_ ^= stage_ == kStages - 1 ? 1U : 0U;
     stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
     return page;
   }
@@ -70,18 +80,38 @@ class PageStream {
 
   HB_DEVICE void request(int stage) {
     if (has_item_) {
-      const std::byte* from =
-          Int8Page::find(is_values_ ? kv_.values : kv_.keys, kv_, item_.kv_head, slot_) + 16 * lane_index();
-      const Shared to = shared_base() + stage * kBytes + 16 * lane_index();
-      HB_UNROLL
-      for (int first = 0; first < kBytes; first += 16 * kWarp) {
-        if (first + 16 * kWarp <= kBytes || first + 16 * lane_index() < kBytes)
-          copy_16(to + first, from + first);
-      }
+      const std::byte* page = Int8Page::find(is_values_ ? kv_.values : kv_.keys, kv_, item_.kv_head, slot_);
+      is_bulk_ ? copy_in_bulk(stage, page) : copy_by_lanes(stage, page);
       if (is_values_) next_page();
       is_values_ = !is_values_;
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  HB_DEVICE static Shared barrier(int stage) { return shared_base() + kStages * kBytes + 8 * stage; }
+
+  HB_DEVICE static void copy_in_bulk(int stage, const std::byte* page) {
+    if constexpr (kCompilingForHopper) {
+      if (lane_index() != 0) return;
+      std::uint64_t policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(stage)), "r"(kBytes)
+                   : "memory");
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+          "[%3], %4;" ::"r"(shared_base() + stage * kBytes),
+          "l"(page), "r"(kBytes), "r"(barrier(stage)), "l"(policy)
+          : "memory");
+    }
+  }
+
+  HB_DEVICE static void copy_by_lanes(int stage, const std::byte* page) {
+    HB_UNROLL
+    for (int first = 0; first < kBytes; first += 16 * kWarp) {
+      const int own = first + 16 * lane_index();
+      if (first + 16 * kWarp <= kBytes || own < kBytes)
+        copy_16(shared_base() + stage * kBytes + own, page + own);
+    }
   }
 
   HB_DEVICE void next_page() {
@@ -97,6 +127,8 @@ class PageStream {
   const KvStore& kv_;
   const std::int32_t* pages_;
   const Items& items_;
+  bool is_bulk_;
+  std::uint32_t phase_ = 0;
   int index_ = blockIdx.x;
   Items::Item item_;
   bool has_item_ = false;
@@ -204,13 +236,21 @@ struct Int8Segment : Weighted<Dim> {
 template <int Dim, bool IsPrefill>
 __global__ void __launch_bounds__(kWarp)
     int8_kernel(const __grid_constant__ Attention op, const Directory* directory, Items items,
-                SegmentStore store) {
+                SegmentStore store, bool is_bulk) {
   const Directory plan = *directory;
-  if constexpr (!IsPrefill) items = {plan.decode, plan.decode_count, plan.most_queries, items.kv_heads};
+  Items::Item item;
+  if constexpr (!IsPrefill) {
+    items = {plan.decode, plan.decode_count, plan.most_queries, items.kv_heads};
+    // The first keys and values start on their way while the kernels ahead are still running.
+    if (int first = blockIdx.x; items.find(first, item) && lane_index() < 2) {
+      const int slot = slot_of(item.work.span, plan.pages, item.work.first_key);
+      prefetch_to_l2(Int8Page::find(lane_index() == 0 ? op.kv.keys : op.kv.values, op.kv, item.kv_head, slot),
+                     PageStream<Dim>::kBytes);
+    }
+  }
   await_inputs();
   const AttentionShape& shape = op.batch.shape;
-  PageStream<Dim> stream(op.kv, plan.pages, items);
-  Items::Item item;
+  PageStream<Dim> stream(op.kv, plan.pages, items, is_bulk);
 #pragma unroll 1
   for (int index = blockIdx.x; items.find(index, item); index += gridDim.x) {
     const QueryWork& work = item.work;
@@ -236,7 +276,7 @@ __global__ void __launch_bounds__(kWarp)
 
 template <int Dim>
 void launch(Context& context, const Attention& op, const SegmentStore& store) {
-  constexpr int kSharedBytes = kStages * PageStream<Dim>::kBytes;
+  constexpr int kSharedBytes = PageStream<Dim>::kSharedBytes;
   constexpr Index kMostResidents = 12;
   const AttentionSchedule& schedule = schedule_of(op.batch);
   const cudaDeviceProp& card = context.properties();
@@ -247,11 +287,11 @@ void launch(Context& context, const Attention& op, const SegmentStore& store) {
   const auto blocks =
       static_cast<unsigned>(prefill.count * prefill.kv_heads * prefill.most_queries / kQueries);
   context.launch(int8_kernel<Dim, true>, {blocks, kWarp, kSharedBytes}, op, schedule.directory, prefill,
-                 store);
+                 store, false);
   if (schedule.segments == 0) return;
   context.launch(int8_kernel<Dim, false>,
                  {static_cast<unsigned>(residents * context.processors()), kWarp, kSharedBytes}, op,
-                 schedule.directory, prefill, store);
+                 schedule.directory, prefill, store, context.is_hopper());
 }
 
 }  // namespace

@@ -62,6 +62,19 @@ HB_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
+HB_DEVICE void wait_for_phase(Shared barrier, std::uint32_t phase) {
+#if __CUDA_ARCH__ >= 900
+#define HB_POLL "mbarrier.try_wait.parity.shared.b64"
+#else
+#define HB_POLL "mbarrier.test_wait.parity.shared.b64"
+#endif
+  asm volatile("{ .reg .pred done;\n again:\n " HB_POLL
+               " done, [%0], %1;\n @!done bra again; }" ::"r"(barrier),
+               "r"(phase)
+               : "memory");
+#undef HB_POLL
+}
+
 /// One thread's place in the ring. Stages lie from `shared_base()` on, and the barriers at `BarrierOffset`.
 template <bool Hopper, int Stages, int StageBytes, int BarrierOffset>
 class Ring {
@@ -80,7 +93,7 @@ class Ring {
 
   /// Producer: waits for the next stage to be free.
   HB_DEVICE Shared acquire() const {
-    wait(empty(stage_), phase_ ^ 1U);
+    wait_for_phase(empty(stage_), phase_ ^ 1U);
     return shared_base() + stage_ * StageBytes;
   }
 
@@ -108,7 +121,7 @@ class Ring {
 
   /// Consumer: waits for the next stage to be full.
   HB_DEVICE Shared take() {
-    wait(full(stage_), phase_);
+    wait_for_phase(full(stage_), phase_);
     const Shared address = shared_base() + stage_ * StageBytes;
     advance();
     return address;
@@ -133,19 +146,6 @@ class Ring {
  private:
   HB_DEVICE static Shared full(int stage) { return shared_base() + BarrierOffset + 8 * stage; }
   HB_DEVICE static Shared empty(int stage) { return full(Stages + stage); }
-
-  HB_DEVICE static void wait(Shared barrier, std::uint32_t phase) {
-#if __CUDA_ARCH__ >= 900
-#define HB_POLL "mbarrier.try_wait.parity.shared.b64"
-#else
-#define HB_POLL "mbarrier.test_wait.parity.shared.b64"
-#endif
-    asm volatile("{ .reg .pred done;\n again:\n " HB_POLL
-                 " done, [%0], %1;\n @!done bra again; }" ::"r"(barrier),
-                 "r"(phase)
-                 : "memory");
-#undef HB_POLL
-  }
 
   int stage_ = 0;
   std::uint32_t phase_ = 0;
