@@ -51,8 +51,8 @@ struct Events {
 
 class RlLoop;
 
-/// Reinforcement learning under the learner's settings. It has no thread of its own: `step` does a bounded piece of work
-/// and says what it needs, and the caller answers whenever it can, in any order.
+/// Reinforcement learning under the learner's settings. It has no thread of its own: `step` does a bounded
+/// piece of work and says what it needs, and the caller answers whenever it can, in any order.
 class Loop {
  public:
   /// Starts from the learner's weights, with fresh optimizer moments. The learner must outlive the loop.

@@ -62,7 +62,7 @@ def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int
     least = files.plain_bytes(config)
     least = least + files.rounding_bytes(config) if format == "hf" else least * 9 // 32
     check_free_space(out, least, "the weights", "choose another --out")
-    prompts = []
+    prompts: Sequence[list[int]] = []
     if is_given(config.data.source):
         data = load_prompts(config.data, files, limit)
         check_prompts(data, files)

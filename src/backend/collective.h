@@ -12,7 +12,8 @@ struct Rank {
   int count = 1;
 };
 
-/// A dense tensor of which every rank has a copy. A reduction ends at its owner, and a broadcast starts there.
+/// A dense tensor of which every rank has a copy. A reduction ends at its owner, and a broadcast starts
+/// there.
 struct Owned {
   Tensor tensor;
   int owner = 0;

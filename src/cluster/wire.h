@@ -22,9 +22,7 @@ using ByteView = std::span<const std::byte>;
 /// Copied as they lie in memory, so both ends must run the same release.
 template <typename T>
 concept PlainBytes = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> && !std::ranges::view<T> &&
-                     !requires(T & value) {
-  fields(value);
-};
+                     !requires(T& value) { fields(value); };
 
 class Encoder {
  public:
