@@ -22,6 +22,6 @@ STORIES = ["A farm has {} rows of {} plants. How many plants?", "{} people each 
 random.seed(0)
 pairs = [random.sample(range(1000, 10000), 2) for _ in range(1024)]
 rows = [{"prompt": random.choice(STORIES).format(a, b), "answer": a * b} for a, b in pairs]
-settings = {"eval.source": rows[:256], "rl.steps": 15, "sampling.max_tokens": 192, "optimizer.lr": 3e-6}
+settings = {"eval.source": rows[:256], "rl.steps": 50, "sampling.max_tokens": 192}
 settings |= {key: json.loads(value) for key, value in (text.split("=") for text in sys.argv[2:])}
 print(hb.train(model=sys.argv[1], data=rows[256:], tools=[calculator], reward=correct, set=settings))
