@@ -14,7 +14,7 @@ import halfbyte as hb
 CHECKPOINT = "run/checkpoints/step-000002"
 
 
-@pytest.fixture(params=["whole", "lean-in-two-parts", "with-fingerprints"], autouse=True)
+@pytest.fixture(params=["whole", "lean-in-two-parts", "with-fingerprints", "calibrated"], autouse=True)
 def unpacked(request, tmp_path, monkeypatch):
     shutil.unpack_archive(ARCHIVES / f"{request.param}.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
