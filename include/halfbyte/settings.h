@@ -138,11 +138,15 @@ struct RlSettings {
 
 enum class Device : std::uint8_t { kAuto, kCpu, kCuda };
 
+/// Hopper's kernels and their portable twins widen NVFP4 to BF16. kFp4 is the portable ones with NVFP4
+/// products on the FP4 tensor cores of sm_120 and sm_121, which kFp4Emulated imitates slowly on any card.
+enum class GpuKernels : std::uint8_t { kAuto, kHopper, kPortable, kFp4, kFp4Emulated };
+
 /// What backward computes again, rather than keep: whole layers, nothing, or the inputs of the MLPs'
 /// products.
 enum class Recompute : std::uint8_t { kAuto, kLayers, kNothing, kInputs };
 
-/// These trade memory against speed. None of them changes a log-prob on a given device.
+/// These trade memory against speed. None of them changes a log-prob on a given device and kernels.
 struct EngineSettings {
   Device device = Device::kAuto;
   int threads = 0;  ///< 0 for every core that the process may use.
@@ -156,6 +160,7 @@ struct EngineSettings {
   double device_memory_gib = 0;    ///< A cap; 0 for all that is free, as for the next.
   double host_memory_gib = 0;      ///< For what is offloaded.
   int draft_tokens = 6;  ///< The most that speculative decoding guesses for a sequence in a step; 0 for none.
+  GpuKernels gpu_kernels = GpuKernels::kAuto;
 };
 
 struct Settings {

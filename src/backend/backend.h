@@ -12,7 +12,7 @@ namespace halfbyte {
 
 struct BackendOptions {
   int threads = 0;  ///< CPU workers; 0 for as many as this process may use.
-  /// Forces a family of kernels: "portable" on either device, or a CPU instruction set. Empty for the best.
+  /// Forces a family of kernels: a value of engine.gpu_kernels, or a CPU instruction set. Empty for the best.
   std::string kernels{};
   bool poison = false;  ///< Fills new memory and scratch with 0xFF, to expose reads of unwritten bytes.
 };
@@ -29,7 +29,11 @@ class Backend {
   virtual bool is_gpu() const = 0;
   /// Such as "NVIDIA H100 80GB HBM3" or "CPU (avx2, 2 threads)".
   virtual std::string description() const = 0;
+  /// The family of kernels in use, as `BackendOptions::kernels` names it.
+  virtual std::string kernels() const { return {}; }
   virtual Index free_bytes() const = 0;
+  /// Whether it is a GPU whose memory is the host's.
+  virtual bool is_integrated() const { return false; }
 
   /// 256-byte aligned, with unspecified contents. Throws InputError when the device is full.
   virtual void* allocate(Index bytes) = 0;

@@ -43,8 +43,9 @@ struct Matrix {
 /// Quantized activations, ready to be the input of a `Linear` whose weights have the same format.
 struct QuantizedRows {
   Quantizer quantizer{};
-  Tensor values{};  ///< [rows, cols] with two bytes for each value; each row's bytes are private.
-  Tensor outer{};   ///< [rows, 1] F32: each row's decode scale (1 for MXFP8).
+  Tensor values{};           ///< [rows, cols] with two bytes for each value; each row's bytes are private.
+  Tensor outer{};            ///< [rows, 1] F32: each row's decode scale (1 for MXFP8).
+  bool holds_codes = false;  ///< For a back end that has two layouts of `values` to tell its own kernels.
 
   HB_INLINE explicit operator bool() const { return static_cast<bool>(values); }
   HB_INLINE QuantizedRows top(Index count) const { return {quantizer, values.top(count), outer.top(count)}; }

@@ -26,6 +26,7 @@ struct Capacity {
   bool is_gpu = false;
   Index device_bytes = 0;
   Index host_bytes = 0;
+  bool is_integrated = false;  ///< A GPU whose memory is the host's. As on the CPU, `host_bytes` is unused.
 };
 
 struct PlanLine {

@@ -32,6 +32,9 @@ constexpr auto names_of(Importance /*tag*/) { return names("none", "truncate", "
 constexpr auto names_of(KvOnUpdate /*tag*/) { return names("keep", "recompute"); }
 constexpr auto names_of(AtBound /*tag*/) { return names("wait", "drop"); }
 constexpr auto names_of(Device /*tag*/) { return names("auto", "cpu", "cuda"); }
+constexpr auto names_of(GpuKernels /*tag*/) {
+  return names("auto", "hopper", "portable", "fp4", "fp4-emulated");
+}
 constexpr auto names_of(Recompute /*tag*/) { return names("auto", "on", "off", "inputs"); }
 constexpr auto names_of(Toggle /*tag*/) { return names("auto", "on", "off"); }
 
@@ -142,6 +145,7 @@ void for_each_rl_field(auto& rl, auto&& field) {
 
 void for_each_engine_field(auto& engine, auto&& field) {
   field("engine.device", engine.device);
+  field("engine.gpu_kernels", engine.gpu_kernels);
   field("engine.threads", engine.threads, Range{0, 1024});
   field("engine.max_sequences", engine.max_sequences, Range{1, 1 << 14});
   field("engine.prefill_tokens", engine.prefill_tokens, Range{0, 1 << 18});
