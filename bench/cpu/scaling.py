@@ -56,7 +56,7 @@ def open_engine(shape: dict, threads: int, kernels: str, recipe: str, training: 
 def forward_digest(engine: _core.Engine) -> str:
     """Of the tokens and log-probs of a few samples, which the trainer's forward must repeat."""
     dice = np.random.default_rng(0)
-    prompts = [dice.integers(engine.vocabulary, size=size).tolist() for size in (1, 5, 70)]
+    prompts = [dice.integers(SMALL["vocab_size"], size=size).tolist() for size in (1, 5, 70)]
     sampling = _core.Settings(json.dumps({"sampling": {"max_tokens": 6, "ignore_eos": True}})).sampling
     rollouts = engine.generate(prompts, sampling)
     sampled = np.concatenate([rollout.log_probs for rollout in rollouts])

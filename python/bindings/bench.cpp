@@ -40,6 +40,7 @@ void bind_bench(nb::module_& module) {
   module.def("bench_train", locked(&bench::train));
   module.def("bench_backward", &backward_products);
   module.def("bench_loop", locked(&loop));
+  module.def("bench_loop_summary", &bench::summarize_loop, "steps"_a, "skipped"_a);
 }
 
 }  // namespace halfbyte::python

@@ -106,8 +106,6 @@ template <typename Host>
 nb::class_<Shared<Host>> bind_host(nb::module_& module, const char* name) {
   return nb::class_<Shared<Host>>(module, name)
       .def_prop_ro("settings", locked(&Host::settings))
-      .def_prop_ro("max_positions", locked([](Host& host) { return host.model().config.max_positions; }))
-      .def_prop_ro("vocabulary", locked([](Host& host) { return host.model().config.vocabulary; }))
       .def_prop_ro("parameters", locked([](Host& host) { return count_parameters(host.model()); }));
 }
 
@@ -139,6 +137,7 @@ void bind_loop(nb::module_& module);
 void bind_inspection(nb::module_& module);
 void bind_losses(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_machine(nb::module_& module);
 void bind_bench(nb::module_& module);
 void bind_simulator(nb::module_& module);
 void bind_audit(nb::module_& module);

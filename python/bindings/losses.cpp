@@ -1,8 +1,9 @@
-// Opens the pure functions of src/rl to tests.
+// The pure functions of src/rl: the estimates for evaluations, and the losses for tests.
 
 #include "bindings.h"
 #include "core/check.h"
 #include "rl/advantages.h"
+#include "rl/estimates.h"
 #include "rl/loss.h"
 
 namespace halfbyte::python {
@@ -53,6 +54,16 @@ void bind_losses(nb::module_& module) {
         return token_shares(settings.algorithm.averaging, lengths, settings.sampling.max_tokens);
       },
       "settings"_a, "lengths"_a);
+
+  module.def("pass_at", &pass_at, "tries"_a, "samples"_a, "passed"_a);
+  module.def("estimate_mean", [](const Values& values) {
+    const auto [mean, low, high] = estimate_mean(values);
+    return std::tuple(mean, low, high);
+  });
+  module.def("estimate_ratio", [](const Values& totals, const Values& counts) {
+    const auto [value, standard_error] = estimate_ratio(totals, counts);
+    return std::pair(value, standard_error);
+  });
 }
 
 }  // namespace halfbyte::python

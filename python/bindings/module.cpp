@@ -41,6 +41,7 @@ NB_MODULE(_core, module) {
   bind_inspection(module);
   bind_losses(module);
   bind_plan(module);
+  bind_machine(module);
   bind_bench(module);
   bind_simulator(module);
   bind_audit(module);

@@ -13,7 +13,10 @@ void bind_settings(nb::module_& module) {
           "__init__",
           [](Settings* self, std::string_view json) { new (self) Settings(Settings::from_json(json)); },
           "json"_a = "{}")
-      .def("to_json", &Settings::to_json)
+      .def(
+          "sections",
+          [](const Settings& self) { return nb::module_::import_("json").attr("loads")(self.to_json()); },
+          nb::sig("def sections(self) -> dict[str, dict[str, typing.Any]]"), "Every field, by section.")
       .def("training_warnings", &training_warnings)
       .def_ro("sampling", &Settings::sampling);
 

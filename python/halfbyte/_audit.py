@@ -1,6 +1,5 @@
 """Gathers the text for `halfbyte audit`, and names the engine's figures."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 
 from halfbyte import _core
 from halfbyte._config import Config
-from halfbyte._config.config import native_settings
+from halfbyte._config.config import changed_from_preset
 from halfbyte._console import Progress
 from halfbyte._data import TokenizedDataset
 from halfbyte._errors import InputError
@@ -45,6 +44,8 @@ def audit(config: Config, *, tokens: int, budget: str | None, is_text: bool) -> 
             progress.update(steps - work.steps_left)
 
     report = work.report
+    recipe = report.settings.sections()["recipe"]
+    changed = {k: v for k, v in changed_from_preset("recipe", recipe).items() if k not in _KEEP_KEYS}
     kept = {"none": [], "last": report.last, "sensitive": report.sensitive}
     return {
         "model": str(config.model.path),
@@ -55,7 +56,7 @@ def audit(config: Config, *, tokens: int, budget: str | None, is_text: bool) -> 
         "layers": [_figures(row) for row in report.layers],
         "backward": {name: _figures(row) for name, row in report.backward},
         "choices": {name: {"layers": kept[name], **_figures(row)} for name, row in report.choices},
-        "recipe": _differences_from_preset(json.loads(report.settings.to_json())["recipe"]),
+        "recipe": {"preset": recipe["preset"], **changed, **{key: recipe[key] for key in _KEEP_KEYS}},
     }
 
 
@@ -112,9 +113,3 @@ def _samples(data: TokenizedDataset, config: Config, files: ModelFiles, tokens: 
 def _figures(row: Mapping[str, float]) -> dict[str, float]:
     """The engine reports every figure as a float."""
     return {name: int(value) if name.endswith(("bytes", "tokens")) else value for name, value in row.items()}
-
-
-def _differences_from_preset(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    preset = json.loads(native_settings({"recipe": {"preset": recipe["preset"]}}).to_json())["recipe"]
-    changed = {key: value for key, value in recipe.items() if key not in _KEEP_KEYS and value != preset[key]}
-    return {"preset": recipe["preset"], **changed, **{key: recipe[key] for key in _KEEP_KEYS}}

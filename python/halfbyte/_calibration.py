@@ -1,6 +1,5 @@
 """Has the engine calibrate a model, measure it and choose under `auto`, and says what it found."""
 
-import json
 import logging
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -36,7 +35,7 @@ def calibrate(
     """Without `measure`, it does only what the recipe needs, which may be nothing."""
     is_random = config.model.random_weights
     recorded = _core.recorded_settings(folder)
-    was_calibrated = recorded and json.loads(recorded.to_json())["recipe"]["calibration_tokens"]
+    was_calibrated = recorded and recorded.sections()["recipe"]["calibration_tokens"]
     is_lost = (
         was_calibrated and not _core.stored_settings(folder) and not (folder / _core.ROUNDING_FILE).exists()
     )
@@ -111,7 +110,7 @@ def _first_token(folder: Path) -> int:
 
 
 def _row(measured: _core.MeasuredRecipe) -> dict[str, Any]:
-    recipe = json.loads(measured.settings.to_json())["recipe"]
+    recipe = measured.settings.sections()["recipe"]
     return {"recipe": recipe_name(recipe), "kl": measured.kl, "kl_error": measured.kl_error}
 
 

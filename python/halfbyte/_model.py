@@ -134,7 +134,7 @@ class ModelFiles:
 
 
 def describe(engine: AnyEngine) -> str:
-    recipe = recipe_name(json.loads(engine.settings.to_json())["recipe"])
+    recipe = recipe_name(engine.settings.sections()["recipe"])
     unit, suffix = (1e9, "B") if engine.parameters >= 1e9 else (1e6, "M")
     return f"{engine.parameters / unit:.3g}{suffix} parameters, recipe {recipe}, on {engine.device}"
 

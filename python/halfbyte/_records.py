@@ -6,7 +6,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,17 @@ def write_atomically(path: Path, text: str) -> None:
             file.flush()
             os.fsync(file.fileno())
         staged.replace(path)
+
+
+def with_counts(figures: Mapping[str, float], counts: Container[str]) -> dict[str, Any]:
+    """The engine reports every figure as a float. Those among `counts` become integers."""
+    return {name: int(v) if name in counts and float(v).is_integer() else v for name, v in figures.items()}
+
+
+def with_failed_share(row: dict[str, Any], rollouts: int) -> dict[str, Any]:
+    """Version 0.1 recorded only the count of a step's failed rewards."""
+    failed = row.get("rewards_failed")
+    return {"rewards_failed_fraction": failed / rollouts, **row} if isinstance(failed, int) else row
 
 
 def is_record(path: Path) -> bool:

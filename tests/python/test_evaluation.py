@@ -7,14 +7,28 @@ from support import PROMPTS, halfbyte, read_rows, train, write_rows
 
 import halfbyte as hb
 from halfbyte._config import load_config
-from halfbyte._training.evaluation import evaluate_alone, interval, pass_at
+from halfbyte._core import estimate_mean, estimate_ratio, pass_at
+from halfbyte._training.evaluation import evaluate_alone
 
 
-def test_pass_at_k_is_the_share_of_subsets_that_pass():
-    outcomes = [True, True, False, False, False, False]
+def interval(values):
+    return estimate_mean(values)[1:]
+
+
+@pytest.mark.parametrize("passed", range(7))
+def test_pass_at_k_is_the_share_of_subsets_that_pass(passed):
     for tries in range(1, 7):
-        subsets = list(itertools.combinations(outcomes, tries))
-        assert pass_at(tries, 6, 2) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+        subsets = list(itertools.combinations([index < passed for index in range(6)], tries))
+        assert pass_at(tries, 6, passed) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+
+
+def test_a_ratios_error_is_the_spread_of_such_ratios():
+    generator = np.random.default_rng(0)
+    counts = generator.integers(1, 100, size=(400, 60))
+    totals = counts * generator.gamma(2, size=counts.shape)
+    ratios, errors = np.transpose(list(map(estimate_ratio, totals.tolist(), counts.tolist())))
+    assert ratios == pytest.approx(totals.sum(axis=1) / counts.sum(axis=1))
+    assert errors.mean() == pytest.approx(ratios.std(), rel=0.1)
 
 
 def test_the_interval_is_wilsons_for_right_or_wrong():

@@ -92,7 +92,7 @@ def test_block_scaled_fp8_is_served_as_the_nvfp4_of_its_values(tiny_model, tmp_p
     folders.export(folder, "hf", tmp_path / "plain")
     assert "quantization_config" not in json.loads((tmp_path / "plain/config.json").read_text())
     engines = [open_engine(model, {"engine.device": device}) for model in (folder, tmp_path / "plain")]
-    assert json.loads(engines[0].settings.to_json())["recipe"]["format"] == "nvfp4"
+    assert engines[0].settings.sections()["recipe"]["format"] == "nvfp4"
     folders.assert_same(*(engine.published() for engine in engines))
 
 
@@ -100,7 +100,7 @@ def test_training_starts_from_a_quantized_checkpoint(checkpoint, tmp_path, devic
     rows = support.train(checkpoint, tmp_path / "run", device=device)
     assert [row["logprob_diff_max"] for row in rows] == [0] * 4
     start, trained = (open_engine(folder) for folder in (checkpoint, tmp_path / "run/model"))
-    assert json.loads(trained.settings.to_json())["recipe"] == json.loads(start.settings.to_json())["recipe"]
+    assert trained.settings.sections()["recipe"] == start.settings.sections()["recipe"]
     change = trained.published()[f"{EXPERT}.weight"] - start.published()[f"{EXPERT}.weight"]
     assert 0 < np.linalg.norm(change) < 0.2 * np.linalg.norm(start.published()[f"{EXPERT}.weight"])
 

@@ -5,6 +5,7 @@ import pytest
 from support import halfbyte, open_engine, train, untimed, weights
 
 import halfbyte as hb
+from halfbyte import _core
 from halfbyte._bench.model import QWEN3_30B_A3B
 
 GIB = 2**30
@@ -71,6 +72,15 @@ def test_what_cannot_fit_is_refused_with_its_shortfall(plan):
     result = plan("--device-memory=78", "--set=algorithm.log_kl=true")
     assert result.returncode == 2
     assert "GiB short of memory" in result.stderr and "algorithm.log_kl" in result.stderr
+
+
+@pytest.mark.skipif(_core.gpu_is_present(), reason="the plan would be for this machine's GPU")
+def test_a_model_beyond_this_machine_is_planned_for_an_h200(plan):
+    small, large = (plan(f"--host-memory={gib}", "--json") for gib in (128, 1024))
+    assert json.loads(small.stdout)["device_capacity"] == 139 * 2**30 and "for an H200" in small.stderr
+    assert json.loads(large.stdout)["device_capacity"] == 1024 * 2**30 and not large.stderr
+    assert "short of memory" in plan("--host-memory=128", "--device=cpu").stderr
+    assert "no GPU to measure" in plan("--device=cuda").stderr
 
 
 def test_a_dense_model_fits_a_small_card_and_is_told_what_to_expect(plan):

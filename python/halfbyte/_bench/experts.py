@@ -2,7 +2,8 @@ from collections.abc import Sequence
 
 from halfbyte import _core
 from halfbyte._bench import peers
-from halfbyte._bench.model import BenchModel, Row, heading, whole
+from halfbyte._bench.model import BenchModel, Row, heading
+from halfbyte._records import with_counts
 
 
 def run(model: BenchModel, token_counts: Sequence[int], *, with_peers: bool) -> Row:
@@ -15,7 +16,7 @@ def run(model: BenchModel, token_counts: Sequence[int], *, with_peers: bool) -> 
     rows = []
     for tokens in token_counts or ((1, 16, 64, 256, 512, 8192) if on_gpu else (1, 16, 64)):
         figures, offsets = _core.bench_experts(engine, tokens)
-        row = whole(figures, "tokens")
+        row = with_counts(figures, ["tokens"])
         row["limit_seconds"] = row["weight_bytes"] / result["copy_bytes_per_second"]
         for name, time in rivals.items():
             row[f"{name}_seconds"] = seconds = time(offsets)

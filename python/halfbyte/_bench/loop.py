@@ -1,10 +1,12 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from halfbyte import _core
 from halfbyte._bench.model import BenchModel, Row, heading
 from halfbyte._plan import describe_plan
+from halfbyte._records import with_counts
+
+_COUNTS = ("steps", "tokens_checked", "staleness_max", "preemptions")
 
 
 @dataclass(frozen=True)
@@ -44,30 +46,8 @@ def run(model: BenchModel, load: Load, bounds: Sequence[int], steps: int, warm_u
         # Nothing is freed during a run, so what is in use at its end is the peak.
         memory = {"planned_bytes": float(plan["device_bytes"]), "used_bytes": float(free - engine.free_bytes)}
         del engine
-        rows.append(
-            {"max_staleness": bound}
-            | _summarize(metrics[skipped:], metrics)
-            | (memory if plan["on_gpu"] else {})
-        )
+        summary = with_counts(_core.bench_loop_summary(metrics, skipped), _COUNTS)
+        rows.append({"max_staleness": bound} | summary | (memory if plan["on_gpu"] else {}))
     for row in rows:
         row["speedup"] = row["tokens_per_second"] / rows[0]["tokens_per_second"]
     return result | vars(load) | {"rows": rows}
-
-
-def _summarize(timed: Sequence[Mapping[str, float]], every: Sequence[Mapping[str, float]]) -> Row:
-    def total(key: str) -> float:
-        return sum(step[key] for step in timed)
-
-    gaps = [step["logprob_diff_max"] for step in every if step["tokens_checked"]]
-    return {
-        "steps": len(timed),
-        "tokens_checked": round(sum(step["tokens_checked"] for step in every)),
-        "logprob_diff_max": max(gaps, default=None),
-        "staleness_mean": fmean(step["staleness_mean"] for step in timed),
-        "staleness_max": round(max(step["staleness_max"] for step in every)),
-        "preemptions": round(total("preemptions")),
-        "step_seconds": total("seconds") / len(timed),
-        "sampling_tokens_per_second": total("tokens_sampled") / total("seconds_sampling"),
-        "training_tokens_per_second": total("tokens") / total("seconds_training"),
-        "tokens_per_second": total("tokens") / total("seconds"),
-    }

@@ -109,12 +109,7 @@ def heading(model: BenchModel, shape: Mapping[str, Any], engine: _core.Engine) -
         "device": engine.device,
         "model": model.name,
         "layers": shape["num_hidden_layers"],
-        "recipe": json.loads(engine.settings.to_json())["recipe"]["preset"],
+        "recipe": engine.settings.sections()["recipe"]["preset"],
         "weights": "random",
         "copy_bytes_per_second": _core.bench_copy(engine),
     }
-
-
-def whole(figures: Mapping[str, float], *keys: str) -> Row:
-    """The engine's figures are all floats; `keys` are counts."""
-    return {**figures, **{key: round(figures[key]) for key in keys}}

@@ -1,7 +1,8 @@
 from collections.abc import Sequence
 
 from halfbyte import _core
-from halfbyte._bench.model import BenchModel, Row, heading, whole
+from halfbyte._bench.model import BenchModel, Row, heading
+from halfbyte._records import with_counts
 
 Case = tuple[int, int]
 """Batch and context."""
@@ -25,7 +26,8 @@ def run(model: BenchModel, cases: Sequence[Case], steps: int, *, compare: bool) 
     result = heading(model, shape, engine)
 
     def measure(engine: _core.Engine, recipe: str, case: Case) -> Row:
-        row = whole(_core.bench_decode(engine, *case, steps), "batch", "context", "tokens_checked")
+        row = with_counts(_core.bench_decode(engine, *case, steps), ["batch", "tokens_checked"])
+        row["context"] = round(row["context"])
         limit = row["batch"] * result["copy_bytes_per_second"] / (row["weight_bytes"] + row["kv_bytes"])
         share = row["tokens_per_second"] / limit
         return {"recipe": recipe, **row, "limit_tokens_per_second": limit, "share_of_limit": share}

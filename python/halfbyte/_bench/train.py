@@ -1,7 +1,8 @@
 from halfbyte import _core
 from halfbyte._bench import peers
-from halfbyte._bench.model import BenchModel, Row, heading, whole
+from halfbyte._bench.model import BenchModel, Row, heading
 from halfbyte._plan import describe_plan
+from halfbyte._records import with_counts
 
 
 def run(model: BenchModel, sequences: int, length: int | None, *, with_peers: bool) -> Row:
@@ -11,7 +12,7 @@ def run(model: BenchModel, sequences: int, length: int | None, *, with_peers: bo
     defaults = {"rl.prompts": 1, "rl.group": sequences, "sampling.max_tokens": length}
     engine = model.open(shape, defaults, training=True)
     result = heading(model, shape, engine) | {"plan": describe_plan(engine.plan)}
-    row = whole(_core.bench_train(engine, sequences, length), "tokens")
+    row = with_counts(_core.bench_train(engine, sequences, length), ["tokens"])
     del engine
     if with_peers and on_gpu and peers.are_installed("torch", "transformers"):
         row["limit_tokens_per_second"] = row["tokens"] * peers.matmul_flops_per_second() / row["flops"]

@@ -32,7 +32,6 @@ class RemoteEngine:
         self.cluster, self.transport = cluster, transport
         self.wait_for_trainers()
         self.settings, self.plan = cluster.settings, cluster.plan
-        self.max_positions, self.vocabulary = cluster.max_positions, cluster.vocabulary
         self.parameters, self.state_bytes = cluster.parameters, cluster.state_bytes
         self.device = f"{cluster.device}, {samplers} sampling and {trainers} training"
 

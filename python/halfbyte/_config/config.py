@@ -34,7 +34,7 @@ PYTHON_SECTIONS: dict[str, type] = {
     "log": LogSettings,
     "cluster": ClusterSettings,
 }
-NATIVE_DEFAULTS: Sections = json.loads(_core.Settings().to_json())
+NATIVE_DEFAULTS: Sections = _core.Settings().sections()
 KEYS = [
     *(f"{name}.{field.name}" for name, kind in PYTHON_SECTIONS.items() for field in fields(kind)),
     *(f"{name}.{key}" for name, section in NATIVE_DEFAULTS.items() for key in section),
@@ -70,7 +70,7 @@ class Config:
         sections: dict[str, Any] = {
             name: build_section(name, kind, given.get(name, {})) for name, kind in PYTHON_SECTIONS.items()
         }
-        config = cls(**sections, settings=settings, native=json.loads(settings.to_json()))
+        config = cls(**sections, settings=settings, native=settings.sections())
         config.eval_sampling()
         if not config.reward.functions and not config.has_environment:
             raise InputError('reward.function is empty; give "math", "exact" or "file.py:function"')
@@ -89,7 +89,7 @@ class Config:
         return self.with_settings(native_settings(self.native | {"recipe": {"preset": preset}}))
 
     def with_settings(self, settings: _core.Settings) -> "Config":
-        return replace(self, settings=settings, native=json.loads(settings.to_json()))
+        return replace(self, settings=settings, native=settings.sections())
 
     def sections(self) -> Sections:
         """Every field, with the value that it has in effect."""
@@ -131,6 +131,12 @@ def native_settings(sections: Mapping[str, Mapping[str, Any]]) -> _core.Settings
         name: {key: _plain(value) for key, value in section.items()} for name, section in sections.items()
     }
     return _core.Settings(json.dumps(plain, default=str))
+
+
+def changed_from_preset(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of one of the engine's sections that its preset does not give."""
+    preset = native_settings({name: {"preset": section["preset"]}}).sections()[name]
+    return {key: value for key, value in section.items() if value != preset.get(key)}
 
 
 def _plain(value: Any) -> Any:

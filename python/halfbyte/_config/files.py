@@ -17,15 +17,16 @@ from halfbyte._records import FORMAT_VERSION
 from halfbyte._text import read_text
 
 _PYTHON_OBJECT = "<given from Python: "
-_PATHS: tuple[str, ...] = (
+_PATHS = (
     "model.path",
     "model.teacher",
     "data.source",
     "eval.source",
     "reward.function",
     "environment.factory",
+    "tools.functions",
+    "tools.environment_factory",
 )
-_PATHS += ("tools.functions", "tools.environment_factory")
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

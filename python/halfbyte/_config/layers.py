@@ -1,6 +1,5 @@
 """Gathers settings: a model's recorded recipe, then files, then flags, then `--set`. Later ones win."""
 
-import json
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -90,7 +89,7 @@ def build_config(layers: Sequence[Layer]) -> Config:
     recorded = _core.recorded_settings(folder) or stored
     if recorded is None:
         return config
-    recipe = json.loads(recorded.to_json())["recipe"]
+    recipe = recorded.sections()["recipe"]
     given = merge([_flatten({"recipe": recipe}, ""), *layers])
     if stored and Config.build(given).native["recipe"]["format"] == recipe["format"]:
         given["recipe"] = {key: recipe[key] for key in _OF_STORED_CODES} | given["recipe"]

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from halfbyte._config.config import changed_from_preset
 from halfbyte._config.files import read_toml
 from halfbyte._errors import InputError
+from halfbyte._records import with_failed_share
 from halfbyte._report.samples import ShownGroup, groups_by_step, show_value
 from halfbyte._report.seeded_paths import abstract_seeds
 from halfbyte._text import read_text
@@ -41,7 +43,7 @@ class Run:
         # A demo's folder holds its own model and data, whose paths would tell its seeds apart.
         home = f"{config.get('run.out') or path.absolute()}{os.sep}"
         group, prompts = _count(config, "rl.group"), _count(config, "rl.prompts")
-        metrics = [_with_failed_share(row, prompts * group) for row in folder.metrics.rows()]
+        metrics = [with_failed_share(row, prompts * group) for row in folder.metrics.rows()]
         sampled = len(metrics) * min(_count(config, "log.samples"), prompts) * group
         return cls(
             path,
@@ -131,26 +133,17 @@ def _label(runs: Sequence[Run], differences: Sequence[str]) -> str:
 
 
 def _follows_preset(config: dict[str, Any], key: str) -> bool:
-    from halfbyte._config.config import native_settings
-
     section, _, name = key.partition(".")
     if name == "preset" or (preset := config.get(f"{section}.preset")) is None:
         return False
     try:
-        defaults = json.loads(native_settings({section: {"preset": preset}}).to_json())[section]
+        return not changed_from_preset(section, {"preset": preset, name: config.get(key)})
     except InputError:  # Another release's preset.
         return False
-    return bool(defaults.get(name) == config.get(key))
 
 
 def _show(value: Any) -> str:
     return json.dumps(value, sort_keys=True, default=str, ensure_ascii=False)
-
-
-def _with_failed_share(row: Row, rollouts: int) -> Row:
-    """The first release recorded only the count."""
-    failed = row.get("rewards_failed")
-    return {"rewards_failed_fraction": failed / rollouts, **row} if isinstance(failed, int) else row
 
 
 def _count(config: dict[str, Any], key: str) -> int:

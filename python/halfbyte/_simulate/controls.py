@@ -1,6 +1,5 @@
 """Translates between the page's controls and a study."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -81,7 +80,7 @@ def _explore(study: Study, query: tuple[tuple[str, str], ...]) -> dict[str, list
     scenario = _adjusted(study, dict(query, sync_every="1")).scenario()
     by_recipe: dict[str, list[Values]] = {}
     for candidate in scenario.explore(recipe=True, max_staleness=True, sync_every=False):
-        native = json.loads(candidate.settings.to_json())
+        native = candidate.settings.sections()
         recipe, bound = native["recipe"]["preset"], native["rl"]["max_staleness"]
         point = {
             name: getattr(candidate, name)

@@ -7,10 +7,11 @@ from typing import Any
 from halfbyte import _core
 from halfbyte._bench.model import BenchModel
 from halfbyte._config import Config
-from halfbyte._config.config import Sections, native_settings
+from halfbyte._config.config import Sections, changed_from_preset
 from halfbyte._config.files import to_toml
 from halfbyte._config.layers import Layer, build_config, merge
 from halfbyte._errors import InputError
+from halfbyte._records import with_counts
 
 _DEFAULTS = {"sampling.max_tokens": 8192}
 _WORKERS = ("samplers", "trainers")
@@ -67,8 +68,7 @@ class Study:
             "sync_every": self.config.native["rl"]["sync_every"],
             **self.setup,
             "projected": not _core.cards()[self.setup["card"]],
-            **totals,
-            **{name: round(totals[name]) for name in _COUNTS},
+            **with_counts(totals, _COUNTS),
             **{name: bool(totals[name]) for name in ("stable", "shards_gradients")},
             "history": outcome.history,
         }
@@ -77,7 +77,7 @@ class Study:
         """The fastest stable setting. Each flag lets that setting vary."""
         for candidate in self.scenario().explore(recipe, max_staleness, sync_every):
             if candidate.is_best:
-                sections = _sections_of(self.config) | json.loads(candidate.settings.to_json())
+                sections = _sections_of(self.config) | candidate.settings.sections()
                 return Study(self.name, self.shape, Config.build(sections), self.setup)
         raise InputError(
             "none of the settings tried is stable; leave --recipe and --max-staleness to the search"
@@ -86,16 +86,13 @@ class Study:
     def run_config(self) -> str:
         """TOML for `halfbyte train`: what a search may change, and whatever else is not the default."""
         own, defaults = _sections_of(self.config), _sections_of(Config.build({}))
-        presets = {name: {"preset": own[name]["preset"]} for name in ("recipe", "algorithm")}
-        implied = defaults | json.loads(native_settings(presets).to_json())
         always = ("recipe.preset", "rl.max_staleness", "rl.sync_every")
         sections: Sections = {"model": {}}
         for name, section in own.items():
-            sections[name] = {
-                key: value
-                for key, value in section.items()
-                if f"{name}.{key}" in always or value != (defaults if key == "preset" else implied)[name][key]
-            }
+            changed = {key for key, value in section.items() if value != defaults[name][key]}
+            if "preset" in section:
+                changed = changed & {"preset"} | changed_from_preset(name, section).keys()
+            sections[name] = {k: v for k, v in section.items() if k in changed or f"{name}.{k}" in always}
         model = str(self.config.model.path or f"Qwen/{self.name}")
         sections["model"]["path"] = str(Path(model).parent) if Path(model).is_file() else model
         if self.setup["samplers"]:

@@ -34,7 +34,6 @@ from halfbyte._training.inputs import check_prompts, load_prompts, open_judge
 
 _log = logging.getLogger("halfbyte")
 
-_Z = statistics.NormalDist().inv_cdf(0.975)
 _SAYS_CORRECTNESS = re.compile(r"^(?:math|exact|reasoning-gym)$|correct|accura", re.IGNORECASE)
 
 
@@ -142,10 +141,10 @@ def figures(prompts: Sequence[Sequence[Sample]], k: int, passing: Sequence[str])
     passes = [[any(s.score(name) >= 1 for name in passing) for s in prompt] for prompt in prompts]
     estimates = {f"avg@{k}": [statistics.fmean(row) for row in rewards]}
     for tries in sorted({k, *(2**power for power in range(k.bit_length()))}):
-        estimates[f"pass@{tries}"] = [pass_at(tries, len(row), sum(row)) for row in passes]
+        estimates[f"pass@{tries}"] = [_core.pass_at(tries, len(row), sum(row)) for row in passes]
     for name, values in estimates.items():
-        low, high = interval(values)
-        result |= {name: statistics.fmean(values), f"{name}_low": low, f"{name}_high": high}
+        mean, low, high = _core.estimate_mean(values)
+        result |= {name: mean, f"{name}_low": low, f"{name}_high": high}
     failed = sum(math.isnan(sample.reward) for sample in samples)
     return result | {
         "pass_reward": " or ".join(passing),
@@ -175,25 +174,6 @@ def _passing_reward(config: Config, judge: Judge, groups: Sequence[Group]) -> li
     return [wanted]
 
 
-def pass_at(tries: int, samples: int, passed: int) -> float:
-    """The unbiased estimate of Chen et al. (2021) that one of `tries` samples passes."""
-    return 1 - math.comb(samples - passed, tries) / math.comb(samples, tries)
-
-
-def interval(values: Sequence[float]) -> tuple[float, float]:
-    """For the mean over prompts, which are the independent draws.
-
-    Values from 0 to 1 get Wilson's interval under their own variance, which stays honest near either end.
-    """
-    count, mean, variance = len(values), statistics.fmean(values), statistics.pvariance(values)
-    if min(values) >= 0 and max(values) <= 1:
-        share = _Z**2 / count
-        centre, half = mean + share / 2, math.sqrt(share * variance + share**2 / 4)
-        return max(0.0, (centre - half) / (1 + share)), min(1.0, (centre + half) / (1 + share))
-    half = _Z * math.sqrt(variance / (count - 1)) if count > 1 else math.nan
-    return mean - half, mean + half
-
-
 def estimates_in(result: Mapping[str, Any]) -> dict[str, str]:
     """As people read them. pass@1 is left out where it only repeats the average."""
     names = [name for name in result if "@" in name and f"{name}_low" in result]
@@ -204,5 +184,5 @@ def estimates_in(result: Mapping[str, Any]) -> dict[str, str]:
             f"{result[name]:.3f} ({result[f'{name}_low']:.3f} to {result[f'{name}_high']:.3f})"
         )
         for name in names
-        if name != "pass@1" or result[name] != result["reward"]
+        if name != "pass@1" or not math.isclose(result[name], result["reward"])
     } | (parts if is_sum else {})

@@ -79,11 +79,15 @@ def check_prompts(data: TokenizedDataset, files: ModelFiles) -> None:
                 f"{row.origin}: the prompt has {len(tokens):,} tokens, which leaves no room in the model's "
                 f"context of {positions:,}; set data.max_prompt_tokens to leave such prompts out"
             )
-        if max(tokens) >= vocabulary:
-            raise InputError(
-                f"{row.origin}: the prompt has the token id {max(tokens)}, but the model's ids run from 0 to "
-                f"{vocabulary - 1}; use the model's own tokenizer"
-            )
+        check_token_id(max(tokens), vocabulary, f"{row.origin}: the prompt")
+
+
+def check_token_id(token: int, vocabulary: int, holder: str) -> None:
+    if token >= vocabulary:
+        raise InputError(
+            f"{holder} has the token id {token}, but the model's ids run from 0 to {vocabulary - 1}; "
+            "use the model's own tokenizer"
+        )
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Settles a run's recipe once. A resumed run takes it, with its rounding, from the run's folder."""
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -46,7 +45,7 @@ def settle(
 
 def _rounding_in(checkpoint: Path, recipe: Mapping[str, Any]) -> _core.Rounding | None:
     recorded, path = _core.recorded_settings(checkpoint), checkpoint / _core.ROUNDING_FILE
-    before = json.loads(recorded.to_json())["recipe"] if recorded else {}
+    before = recorded.sections()["recipe"] if recorded else {}
     if not path.exists() or any(before.get(k) != v for k, v in recipe.items() if k.startswith(_OF_ROUNDING)):
         _log.warning(
             f"{checkpoint} has no rounding for this recipe, so one is fitted to the starting model; "

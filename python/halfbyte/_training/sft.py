@@ -16,10 +16,9 @@ from halfbyte._config.config import is_given
 from halfbyte._data import DataSettings, load_dataset
 from halfbyte._data.demonstrations import Demonstrations, tokenize_demonstrations
 from halfbyte._data.notes import shared_prompts
-from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
 from halfbyte._training.exchange import Group
-from halfbyte._training.inputs import Inputs, check_held_out
+from halfbyte._training.inputs import Inputs, check_held_out, check_token_id
 from halfbyte._training.method import Figures
 from halfbyte._training.supervised import Supervised
 
@@ -40,11 +39,7 @@ class Sft(Supervised):
         vocabulary = _core.vocabulary(inputs.files.folder)
         for data in self._all:
             for row, sequences in zip(data.rows, data.sequences, strict=True):
-                if (largest := max(max(tokens) for tokens, _ in sequences)) >= vocabulary:
-                    raise InputError(
-                        f"{row.origin} has the token id {largest}, but the model's ids run from 0 to "
-                        f"{vocabulary - 1}; use the model's own tokenizer"
-                    )
+                check_token_id(max(max(tokens) for tokens, _ in sequences), vocabulary, row.origin)
         self.prompts = inputs.data.token_ids
         self.longest_prompt = max(
             len(tokens) for data in self._all for row in data.sequences for tokens, _ in row

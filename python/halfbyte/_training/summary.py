@@ -9,10 +9,10 @@ import halfbyte
 from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._model import ModelFiles
+from halfbyte._records import with_counts, with_failed_share
 from halfbyte._training.exchange import warn_of_failures
 from halfbyte._training.folder import RunFolder
 
-# The engine reports every figure as a float.
 _COUNTS = frozenset(
     "step dead_groups grad_spike groups_dropped groups_refilled length_max preemptions rewards_failed "  # noqa: SIM905
     "staleness_max tokens tokens_checked tokens_probed tokens_sampled updates_skipped "
@@ -22,8 +22,7 @@ _STEPS_AT_EACH_END = 10
 
 
 def metrics_row(figures: Mapping[str, float]) -> dict[str, Any]:
-    row = {"step": 0.0, "reward": 0.0, **figures}
-    return {name: int(v) if name in _COUNTS and float(v).is_integer() else v for name, v in row.items()}
+    return with_counts({"step": 0.0, "reward": 0.0, **figures}, _COUNTS)
 
 
 def progress_line(row: Mapping[str, Any]) -> str:
@@ -85,11 +84,10 @@ def summarize(
     }
 
 
-def _failures(rows: Sequence[Mapping[str, Any]], config: Config) -> dict[str, Any]:
+def _failures(rows: Sequence[dict[str, Any]], config: Config) -> dict[str, Any]:
     counts = [row.get("rewards_failed") or 0 for row in rows]
-    # The first release recorded only the count.
     rollouts = config.native["rl"]["prompts"] * config.native["rl"]["group"]
-    shares = [row.get("rewards_failed_fraction", n / rollouts) for row, n in zip(rows, counts, strict=True)]
+    shares = [with_failed_share(row, rollouts).get("rewards_failed_fraction", 0.0) for row in rows]
     share = statistics.fmean(shares or [0.0])
     warn_of_failures("in this run", share)
     return {"rewards_failed": sum(counts), "rewards_failed_fraction": share}

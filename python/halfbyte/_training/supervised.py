@@ -1,6 +1,5 @@
 """What SFT and distillation share: a loss that needs no reward, and its measure on held-out rows."""
 
-import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
@@ -75,7 +74,8 @@ class Supervised(Method):
     ) -> Figures | None:
         """The mean loss of a token. `rows` has a record to save, and the sequences, for each of `count`."""
         records: list[Figures] = []
-        total, rest = 0.0, iter(rows)
+        totals: list[float] = []
+        rest = iter(rows)
         with Progress("evaluating", count, shown=self._config.log.progress) as progress:
             while batch := list(islice(rest, _ROWS_AT_ONCE)):
                 if should_stop():
@@ -86,16 +86,15 @@ class Supervised(Method):
                 for record, sequences in batch:
                     loss, tokens = sum(islice(sums, len(sequences))), loss_tokens(sequences)
                     records.append({**record, "tokens": tokens, "loss": loss / tokens})
-                    total += loss
+                    totals.append(loss)
                 progress.update(len(records))
         write_atomically(saved, to_json_lines(records))
-        tokens = sum(record["tokens"] for record in records)
-        # The rows are the independent draws, and the mean is a ratio of two sums over them.
-        spread = sum((record["tokens"] * (record["loss"] - total / tokens)) ** 2 for record in records)
+        counts = [record["tokens"] for record in records]
+        loss, error = _core.estimate_ratio(totals, counts)
         return {
             "prompts": count,
-            "tokens": tokens,
-            "loss": total / tokens,
-            "loss_error": math.sqrt(spread * count / (count - 1)) / tokens if count > 1 else math.nan,
+            "tokens": sum(counts),
+            "loss": loss,
+            "loss_error": error,
             "seconds": time.monotonic() - started,
         }

@@ -59,4 +59,7 @@ struct Load {
 /// The whole RL loop, under the engine's settings. Returns each step's metrics.
 std::vector<Metrics> loop(Engine& engine, const Load& load, int steps);
 
+/// The rates and means of those steps but the first `skipped`, and the checks of all.
+Metrics summarize_loop(const std::vector<Metrics>& steps, int skipped);
+
 }  // namespace halfbyte::bench

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "rl/loop.h"
+#include "rl/statistics.h"
 #include "tools/bench/bench.h"
 #include "tools/bench/measure.h"
 
@@ -81,6 +82,30 @@ std::vector<Metrics> loop(Engine& engine, const Load& load, int steps) {
     if (events.update) rows.push_back(std::move(*events.update));
   }
   return rows;
+}
+
+Metrics summarize_loop(const std::vector<Metrics>& steps, int skipped) {
+  std::map<std::string, Tally> all;
+  std::map<std::string, Tally> timed;
+  for (int step = 0; step < std::ssize(steps); ++step) {
+    for (const auto& [name, value] : steps[step]) {
+      if (name != "logprob_diff_max" || steps[step].at("tokens_checked") > 0) all[name].add(value);
+      if (step >= skipped) timed[name].add(value);
+    }
+  }
+  const auto rate = [&](const char* count, const char* time) {
+    return timed[count].sum() / timed[time].sum();
+  };
+  return {{"steps", timed["seconds"].count()},
+          {"tokens_checked", all["tokens_checked"].sum()},
+          {"logprob_diff_max", all["logprob_diff_max"].most()},
+          {"staleness_mean", timed["staleness_mean"].mean()},
+          {"staleness_max", all["staleness_max"].most()},
+          {"preemptions", timed["preemptions"].sum()},
+          {"step_seconds", timed["seconds"].mean()},
+          {"sampling_tokens_per_second", rate("tokens_sampled", "seconds_sampling")},
+          {"training_tokens_per_second", rate("tokens", "seconds_training")},
+          {"tokens_per_second", rate("tokens", "seconds")}};
 }
 
 }  // namespace halfbyte::bench

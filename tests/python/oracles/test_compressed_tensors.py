@@ -113,7 +113,7 @@ def test_the_librarys_checkpoints_load(tmp_path, device, preset, format, scope):
         np.testing.assert_allclose(ours, theirs[name], rtol=2**-8, err_msg=name)
     if format:
         engine = open_engine(tmp_path, {"engine.device": device})
-        recipe = json.loads(engine.settings.to_json())["recipe"]
+        recipe = engine.settings.sections()["recipe"]
         assert (recipe["format"], recipe["activation_scope"]) == (format, scope)
         assert recipe["keep"] == ["model.layers.1.self_attn.o_proj"]
         folders.assert_same(engine.published(), decoded)

@@ -8,6 +8,8 @@ import tiny_models
 import torch
 from support import open_engine, sampling
 
+from halfbyte import _core
+
 FP32 = {"recipe.preset": "fp32"}
 LOG_PROB_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-4
@@ -90,7 +92,7 @@ def test_linear_rope_scaling_lengthens_the_context(tmp_path):
     model = tiny_models.make("llama", max_position_embeddings=64, rope_scaling=scaling)
     model.save_pretrained(tmp_path)
     engine = open_engine(tmp_path, FP32)
-    assert engine.max_positions == 128
+    assert _core.max_positions(tmp_path) == 128
     assert tiny_models.largest_gap(engine, model) < LOG_PROB_TOLERANCE
 
 
@@ -99,7 +101,7 @@ def test_the_context_ends_where_a_sliding_window_would_hide_a_key(family, tmp_pa
     model = tiny_models.make(family, sliding_window=93)  # The batch's longest sequence.
     model.save_pretrained(tmp_path)
     engine = open_engine(tmp_path, FP32)
-    assert engine.max_positions == 93
+    assert _core.max_positions(tmp_path) == 93
     assert tiny_models.largest_gap(engine, model) < LOG_PROB_TOLERANCE
 
 
