@@ -9,13 +9,17 @@
 namespace halfbyte::cuda {
 namespace {
 
+/// Tells an op's kernels which layout its quantized rows have.
+template <typename Op>
+Op with_row_layout(Op op, const Context& context) {
+  if constexpr (requires { op.quantized.holds_codes; }) op.quantized.holds_codes = context.multiplies_codes();
+  if constexpr (requires { op.y.holds_codes; }) op.y.holds_codes = context.multiplies_codes();
+  return op;
+}
+
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const BackendOptions& options) : context_(options) {
-    const cudaDeviceProp& card = context_.properties();
-    require(has_kernels_for_device(), "device \"cuda\": this build has no kernels for ", card.name, " (sm_",
-            card.major, card.minor, "); install Halfbyte again on this machine");
-  }
+  explicit CudaBackend(const BackendOptions& options) : context_(options) {}
 
   ~CudaBackend() override {
     forget_graphs();
@@ -24,6 +28,8 @@ class CudaBackend final : public Backend {
 
   bool is_gpu() const override { return true; }
   std::string description() const override { return context_.properties().name; }
+  std::string kernels() const override { return context_.kernels_name(); }
+  bool is_integrated() const override { return context_.properties().integrated != 0; }
 
   Index free_bytes() const override {
     std::size_t free = 0;
@@ -92,7 +98,7 @@ class CudaBackend final : public Backend {
   }
 
 #define HB_DEFINE(Op) \
-  void run(const Op& op) override { enqueue(context_, op); }
+  void run(const Op& op) override { enqueue(context_, with_row_layout(op, context_)); }
   HB_FOR_EACH_OP(HB_DEFINE)
 #undef HB_DEFINE
 

@@ -1,6 +1,8 @@
 #include "backend/cuda/context.h"
 
 #include <algorithm>
+#include <array>
+#include <string_view>
 
 #include "core/check.h"
 
@@ -9,6 +11,23 @@ namespace {
 
 constexpr int kStridedThreads = 256;
 constexpr int kStridedBlocksPerProcessor = 16;
+constexpr std::array<std::string_view, 4> kKernelNames = {"hopper", "portable", "fp4", "fp4-emulated"};
+
+/// Hopper's kernels give way to their portable twins, which sum in the same order. FP4's have no such
+/// stand-in.
+Kernels choose_kernels(const std::string& asked, const cudaDeviceProp& card, const Features& code) {
+  if (asked.empty()) return code.hopper ? Kernels::kHopper : code.fp4 ? Kernels::kFp4 : Kernels::kPortable;
+  const auto* name = std::ranges::find(kKernelNames, asked);
+  require(name != kKernelNames.end(), "the GPU has no \"", asked, "\" kernels; see engine.gpu_kernels");
+  const auto kernels = static_cast<Kernels>(name - kKernelNames.begin());
+  if (kernels == Kernels::kFp4) {
+    require(card.major == 12, "the fp4 kernels need sm_120 or sm_121, and ", card.name, " is sm_", card.major,
+            card.minor, "; set engine.gpu_kernels to portable");
+    require(code.fp4, "this build has no fp4 kernels for ", card.name,
+            "; install Halfbyte again with CUDA 12.9 or later, or set engine.gpu_kernels to portable");
+  }
+  return kernels == Kernels::kHopper && !code.hopper ? Kernels::kPortable : kernels;
+}
 
 }  // namespace
 
@@ -19,16 +38,21 @@ void check(cudaError_t status, const char* what) {
 }
 
 Context::Context(const BackendOptions& options) : poison_(options.poison) {
-  require(options.kernels.empty() || options.kernels == "portable", "the GPU has no \"", options.kernels,
-          "\" kernels; the one choice is \"portable\"");
   const cudaError_t status = cudaGetDeviceProperties(&properties_, 0);
   require(status != cudaErrorInsufficientDriver, "device \"cuda\": the NVIDIA driver is older than CUDA ",
           CUDART_VERSION / 1000,
           ", which built this package; update it, or install Halfbyte with an older toolkit");
   require(status == cudaSuccess, "device \"cuda\": ", cudaGetErrorString(status));
-  require(properties_.major >= 8, "device \"cuda\": ", properties_.name,
-          " has no BF16 tensor cores; Halfbyte needs compute capability 8.0 or later");
-  is_hopper_ = properties_.major == 9 && options.kernels.empty();
+  Features code{};
+  const cudaError_t loaded = read_features(code);
+  cudaGetLastError();
+  // A missing image shows as one of several errors, depending on the driver.
+  require(loaded != cudaErrorNoKernelImageForDevice && loaded != cudaErrorInvalidSymbol &&
+              loaded != cudaErrorSymbolNotFound && loaded != cudaErrorUnsupportedPtxVersion,
+          "device \"cuda\": this build has no kernels for ", properties_.name, " (sm_", properties_.major,
+          properties_.minor, "); install Halfbyte again from source on this machine");
+  require(loaded == cudaSuccess, "device \"cuda\": ", cudaGetErrorString(loaded));
+  kernels_ = choose_kernels(options.kernels, properties_, code);
   const cudaError_t started = cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking);
   require(started == cudaSuccess, "device \"cuda\": ", cudaGetErrorString(started));
 }
@@ -37,6 +61,8 @@ Context::~Context() {
   cudaFree(scratch_.data);
   cudaStreamDestroy(stream_);
 }
+
+std::string Context::kernels_name() const { return std::string(kKernelNames[static_cast<int>(kernels_)]); }
 
 void* Context::allocate(Index bytes) {
   void* memory = nullptr;
@@ -77,21 +103,25 @@ Grid Context::strided(Index count) const {
 }
 
 /// Every kernel asks for the same split of L1 and shared memory, because a processor can change it only when
-/// it is idle, and kernels that start early leave it no such moment.
+/// it is idle, and kernels that start early leave it no such moment. On Hopper the other kernels run only to
+/// be tested and timed, and so get what the smallest cards have.
 void Context::prepare(const void* kernel) const {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "inspect a kernel");
-  const auto most = static_cast<int>(properties_.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "prepare a kernel");
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared),
+  const bool is_held_back = properties_.major == 9 && !is_hopper();
+  const std::size_t room = is_held_back ? kPortableSharedBytes : properties_.sharedMemPerBlockOptin;
+  const auto percent = static_cast<int>(100 * room / properties_.sharedMemPerBlockOptin);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(room - attributes.sharedSizeBytes)),
+        "prepare a kernel");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, percent),
         "prepare a kernel");
 }
 
 void Context::launch_untyped(const void* kernel, const Grid& grid, void** arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
   if (prepared_.insert(kernel).second) prepare(kernel);
-  const bool starts_early = !std::exchange(holds_next_, false) && is_hopper_;
+  const bool starts_early = !std::exchange(holds_next_, false) && is_hopper();
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;

@@ -14,6 +14,21 @@ namespace halfbyte::cuda {
 /// Throws if a CUDA call failed. `what` completes "CUDA could not ...".
 void check(cudaError_t status, const char* what);
 
+/// The least shared memory that any card with BF16 tensor cores gives a block.
+inline constexpr int kPortableSharedBytes = 99 << 10;
+
+/// The last two are the portable ones, but for products of two NVFP4 operands.
+enum class Kernels : std::uint8_t { kHopper, kPortable, kFp4, kFp4Emulated };
+
+/// The instructions, beyond sm_80's, that this library's code for the GPU has.
+struct Features {
+  bool hopper;
+  bool fp4;
+};
+
+/// Fails if the library has no code for the GPU.
+cudaError_t read_features(Features& features);
+
 struct Grid {
   dim3 blocks;
   int threads = 0;
@@ -37,7 +52,11 @@ class Context {
   const cudaDeviceProp& properties() const { return properties_; }
   int processors() const { return properties_.multiProcessorCount; }
   /// Whether kernels may use Hopper's own instructions, rather than their portable twins.
-  bool is_hopper() const { return is_hopper_; }
+  bool is_hopper() const { return kernels_ == Kernels::kHopper; }
+  /// Whether NVFP4 activations stay as codes, rather than widen to BF16.
+  bool multiplies_codes() const { return kernels_ == Kernels::kFp4 || kernels_ == Kernels::kFp4Emulated; }
+  Kernels kernels() const { return kernels_; }
+  std::string kernels_name() const;
   cudaStream_t stream() const { return stream_; }
 
   void* allocate(Index bytes);
@@ -72,7 +91,7 @@ class Context {
   void launch_untyped(const void* kernel, const Grid& grid, void** arguments);
 
   cudaDeviceProp properties_{};
-  bool is_hopper_ = false;
+  Kernels kernels_ = Kernels::kPortable;
   bool poison_;
   cudaStream_t stream_ = nullptr;
   bool holds_next_ = false;

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 #include <thread>
 #include <vector>
 
@@ -27,29 +28,42 @@ void touch(std::byte* data, Index bytes) {
   }
 }
 
+/// Pins pages of our own. Null unless kernels then see them at the same address, which under WSL2 they do
+/// not.
+void* map_and_pin(Index bytes) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require(data != MAP_FAILED, "the host has no room for ", bytes >> 20, " MiB of optimizer state");
+  madvise(data, bytes, MADV_HUGEPAGE);
+  madvise(data, bytes, MADV_DONTFORK);
+  touch(static_cast<std::byte*>(data), bytes);
+  if (cudaHostRegister(data, bytes, cudaHostRegisterMapped) == cudaSuccess) {
+    void* seen_as = nullptr;
+    if (cudaHostGetDevicePointer(&seen_as, data, 0) == cudaSuccess && seen_as == data) return data;
+    cudaHostUnregister(data);
+  }
+  cudaGetLastError();
+  munmap(data, bytes);
+  return nullptr;
+}
+
 }  // namespace
 
-HostMemory::HostMemory(Index bytes)
-    : data_(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)), bytes_(bytes) {
-  require(data_ != MAP_FAILED, "the host has no room for ", bytes >> 20, " MiB of optimizer state");
-  madvise(data_, bytes, MADV_HUGEPAGE);
-  madvise(data_, bytes, MADV_DONTFORK);
-  touch(static_cast<std::byte*>(data_), bytes);
-  const cudaError_t status = cudaHostRegister(data_, bytes, cudaHostRegisterMapped);
-  void* seen_as = nullptr;
-  if (status == cudaSuccess && cudaHostGetDevicePointer(&seen_as, data_, 0) == cudaSuccess &&
-      seen_as == data_)
-    return;
-  cudaHostUnregister(data_);
+HostMemory::HostMemory(Index bytes) : data_(map_and_pin(bytes)), bytes_(bytes), is_mapped_(data_ != nullptr) {
+  if (is_mapped_) return;
+  const cudaError_t status = cudaHostAlloc(&data_, bytes, cudaHostAllocMapped);
   cudaGetLastError();
-  munmap(data_, bytes);
-  refuse("the GPU cannot address ", bytes >> 20, " MiB of host memory (", cudaGetErrorString(status),
-         "); lower engine.host_memory_gib, or set engine.offload to off");
+  require(status == cudaSuccess, "the driver cannot pin ", bytes >> 20, " MiB of host memory (",
+          cudaGetErrorString(status), "); lower engine.host_memory_gib, or set engine.offload to off");
+  std::memset(data_, 0, bytes);
 }
 
 HostMemory::~HostMemory() {
-  cudaHostUnregister(data_);
-  munmap(data_, bytes_);
+  if (is_mapped_) {
+    cudaHostUnregister(data_);
+    munmap(data_, bytes_);
+  } else {
+    cudaFreeHost(data_);
+  }
 }
 
 }  // namespace halfbyte::cuda

@@ -4,7 +4,8 @@
 
 namespace halfbyte::cuda {
 
-/// Zeroed host memory that kernels can address. It is several times quicker to get than `cudaHostAlloc`'s.
+/// Zeroed host memory that kernels can address as the host does. `cudaHostAlloc` is several times slower than
+/// pinning our own pages, so it serves only where that fails.
 class HostMemory {
  public:
   explicit HostMemory(Index bytes);
@@ -17,6 +18,7 @@ class HostMemory {
  private:
   void* data_;
   Index bytes_;
+  bool is_mapped_;
 };
 
 }  // namespace halfbyte::cuda

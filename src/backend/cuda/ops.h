@@ -19,7 +19,4 @@ void find_amax(Context& context, const Tensor& x, Index rows_each, float* amax);
 /// Decodes quantized weights into a BF16 `Matrix` of the same shape.
 void widen_weights(Context& context, const Matrix& from, const Matrix& to);
 
-/// Whether this library holds code that the GPU can run.
-bool has_kernels_for_device();
-
 }  // namespace halfbyte::cuda

@@ -80,8 +80,6 @@ __global__ void scatter_add_kernel(const __grid_constant__ ScatterAdd op) {
   store_value(op.y, target, col, load_value(op.y, target, col) + sum * op.multiplier);
 }
 
-__global__ void probe_kernel() {}
-
 }  // namespace
 
 void add_column_sums(Context& context, const Tensor& x, float* total) {
@@ -108,13 +106,6 @@ void enqueue(Context& context, const SumSquares& op) {
 
 void enqueue(Context& context, const ScatterAdd& op) {
   context.launch(scatter_add_kernel, {dim3(op.targets.rows, ceil_div(op.x.cols, kThreads)), kThreads}, op);
-}
-
-bool has_kernels_for_device() {
-  cudaFuncAttributes attributes{};
-  const bool is_found = cudaFuncGetAttributes(&attributes, probe_kernel) == cudaSuccess;
-  cudaGetLastError();
-  return is_found;
 }
 
 }  // namespace halfbyte::cuda

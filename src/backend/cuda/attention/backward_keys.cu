@@ -11,13 +11,14 @@ namespace {
 template <bool Hopper, int Dim>
 struct QueryStream : HeadTiling<Hopper, Dim, sequence_groups(Hopper)> {
   using Base = HeadTiling<Hopper, Dim, sequence_groups(Hopper)>;
-  static constexpr int kStages = Hopper ? 4 : (Dim == 64 ? 3 : 1);
+  static constexpr int kStages = Hopper ? 4 : (Dim == 64 ? 3 : 2);
   static constexpr int kLogSumsOffset = 2 * Base::kTileBytes;
   static constexpr int kDotsOffset = kLogSumsOffset + 4 * kGroupRows;
   static constexpr int kStageBytes = round_up(kDotsOffset + 4 * kGroupRows, 1024);
   static constexpr int kBarrierOffset = kStages * kStageBytes + Base::kGroups * 2 * Base::kTileBytes;
   using Pipeline = Ring<Hopper, kStages, kStageBytes, kBarrierOffset>;
   static constexpr int kSharedBytes = kBarrierOffset + Pipeline::kBarrierBytes;
+  static_assert(Hopper || kSharedBytes <= kPortableSharedBytes);
 
   HB_DEVICE static Shared keys_of(int group) {
     return shared_base() + kStages * kStageBytes + group * 2 * Base::kTileBytes;

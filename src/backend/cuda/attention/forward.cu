@@ -107,7 +107,7 @@ HB_DEVICE void prefetch_segment(const KvStore& kv, const std::int32_t* pages, co
 }
 
 template <typename T>
-__global__ void __launch_bounds__(T::kThreads, 2)
+__global__ void __launch_bounds__(T::kThreads, T::kHopper ? 2 : 1)
     decode_kernel(const __grid_constant__ Attention op, const Directory* directory, SegmentStore store) {
   if constexpr (kCompilingForHopper || !T::kHopper) {
     const Directory plan = *directory;

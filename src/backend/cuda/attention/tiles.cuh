@@ -65,7 +65,8 @@ struct HeadTiling {
   static constexpr int kTileBytes = Dim / kPanelCols * kSquareBytes;  ///< 64 keys, values or queries.
   static constexpr int kGroups = Groups;
   static constexpr int kConsumers = Groups * kGroupThreads;
-  static constexpr int kProducers = Groups == 1 ? kWarp : kGroupThreads;
+  /// Hopper has two blocks of one group to a processor. Elsewhere one is alone, and needs more producers.
+  static constexpr int kProducers = IsHopper && Groups == 1 ? kWarp : kGroupThreads;
   static constexpr int kThreads = kConsumers + kProducers;
 
   /// A tile as the operand of a product that sums along the head.

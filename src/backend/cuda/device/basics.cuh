@@ -24,6 +24,13 @@ inline constexpr bool kCompilingForHopper = true;
 inline constexpr bool kCompilingForHopper = false;
 #endif
 
+#if defined(__CUDA_ARCH_FEAT_SM120_ALL) || \
+    (defined(__CUDA_ARCH_FAMILY_SPECIFIC__) && __CUDA_ARCH__ / 100 == 12)
+inline constexpr bool kCompilingForFp4 = true;
+#else
+inline constexpr bool kCompilingForFp4 = false;
+#endif
+
 HB_DEVICE int lane_index() { return static_cast<int>(threadIdx.x) % kWarp; }
 HB_DEVICE int warp_index() { return static_cast<int>(threadIdx.x) / kWarp; }
 HB_DEVICE Index thread_in_grid() { return Index{blockIdx.x} * blockDim.x + threadIdx.x; }

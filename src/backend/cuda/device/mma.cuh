@@ -67,6 +67,23 @@ struct Operand {
     }
   }
 
+  /// As the left operand of `mma.sync`: this warp's 16 of a group's 64 outputs.
+  HB_DEVICE void load_own(Fragment& to) const {
+    load(to, warp_index() % 4 * 16 + lane_index() / 8 % 2 * 8, lane_index() / 16 * 8);
+  }
+
+  /// As the right one: calls `f(first output, its two registers)` for each eight outputs.
+  template <int Outputs>
+  HB_DEVICE void for_each_eight(auto f) const {
+    HB_UNROLL
+    for (int first = 0; first < Outputs; first += 16) {
+      Fragment pairs;
+      load(pairs, first + lane_index() / 16 * 8, lane_index() / 8 % 2 * 8);
+      f(first, pairs[0], pairs[1]);
+      f(first + 8, pairs[2], pairs[3]);
+    }
+  }
+
   Shared address;
 };
 
@@ -106,13 +123,8 @@ struct Mma {
     if constexpr (Hopper) {
       Wgmma<2 * Count>::template run<B == Along::kOutput>(sums, a, b.descriptor());
     } else {
-      HB_UNROLL
-      for (int first = 0; first < Count; first += 8) {
-        Fragment pairs;
-        b.load(pairs, 2 * first + lane_index() / 16 * 8, lane_index() / 8 % 2 * 8);
-        add_16x8(sums + first, a, pairs[0], pairs[1]);
-        add_16x8(sums + first + 4, a, pairs[2], pairs[3]);
-      }
+      b.template for_each_eight<2 * Count>(
+          [&](int first, std::uint32_t b0, std::uint32_t b1) { add_16x8(sums + first / 2, a, b0, b1); });
     }
   }
 
@@ -123,7 +135,7 @@ struct Mma {
                                                                                b.descriptor());
     } else {
       Fragment fragment;
-      a.load(fragment, warp_index() % 4 * 16 + lane_index() / 8 % 2 * 8, lane_index() / 16 * 8);
+      a.load_own(fragment);
       add(sums, fragment, b);
     }
   }
@@ -134,25 +146,38 @@ struct Mma {
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
+};
 
-  /// Stores four 8 x 8 matrices, each transposed. Each lane gives the address of row lane % 8 of matrix lane
-  /// / 8.
-  HB_DEVICE static void store_transposed(Shared row, const Fragment& from) {
-    if constexpr (Hopper) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-                   "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-                   : "memory");
-    } else {
-      HB_UNROLL
-      for (int matrix = 0; matrix < 4; ++matrix) {
-        std::uint32_t pair;
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(from[matrix]));
-        at<std::uint32_t>(__shfl_sync(kAllLanes, row, 8 * matrix + lane_index() / 4) + lane_index() % 4 * 4) =
-            pair;
-      }
+/// Hopper: stores four 8 x 8 matrices, each transposed. Each lane gives the address of row lane % 8 of matrix
+/// lane / 8.
+HB_DEVICE void store_transposed(Shared row, const Fragment& from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+/// A lane's pair of an 8 x 8 matrix's transpose, given its pair of the matrix.
+HB_DEVICE std::uint32_t transposed(std::uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+/// Four lanes trade pairs, so that lane t ends with all four of the t-th eight columns.
+HB_DEVICE uint4 gather_eight(Fragment& pairs) {
+  HB_UNROLL
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const bool is_upper = (lane_index() & distance) != 0;
+    HB_UNROLL
+    for (int low = 0; low < 4; ++low) {
+      if ((low & distance) != 0) continue;
+      const std::uint32_t got =
+          __shfl_xor_sync(kAllLanes, is_upper ? pairs[low] : pairs[low + distance], distance);
+      pairs[low] = is_upper ? got : pairs[low];
+      pairs[low + distance] = is_upper ? pairs[low + distance] : got;
     }
   }
-};
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
 
 /// Rounds the 16 columns from 16 * step on of a result, to be the left operand of another product.
 template <int Count>

@@ -6,6 +6,7 @@
 // fragments (see mma.cuh) in thread order, then the scales. The codes widen to BF16 exactly, in registers.
 
 #include "backend/cuda/device/mma.cuh"
+#include "backend/cuda/device/nvfp4_square.h"
 #include "backend/operands.h"
 
 namespace halfbyte::cuda {
@@ -47,42 +48,14 @@ HB_INLINE constexpr std::uint32_t powers_of_two(int exponent) { return (127U + e
 template <Format F>
 struct Packed;
 
-/// A thread has one word for each step. A code whose sign is in bit 15 and whose magnitude is in bits 8 to 6
-/// reads as its BF16 value times 2^-126, so three of a word's four pairs are a shift and a mask away.
 template <>
-struct Packed<Format::kNvfp4> {
-  static constexpr int kScalesOffset = 2048;
+struct Packed<Format::kNvfp4> : Nvfp4Square {
   static constexpr float kGain = 128;  ///< Fragments are this much too small: BF16 cannot hold 448 * 2^126.
-
-  /// Places a code as the low element of `pair`; the high element is 16 bits further up.
-  HB_DEVICE static std::uint32_t place(std::uint32_t code, int pair) {
-    if (pair < 3) return ((code & 8U) << 12 | (code & 7U) << 6) >> (3 * pair);
-    return (code & 12U) << 8 | (code & 3U) << 13;
-  }
-
-  HB_DEVICE static std::uint32_t pattern(std::uint32_t word, int pair) {
-    // The product makes three shifted copies of the last pair's bits, none of which overlap.
-    return (pair < 3 ? word << (3 * pair) : ((word >> 7) & 0x00D800D8U) * 0x821U) & 0x81C081C0U;
-  }
-
-  /// `row` and `col` are within the square.
-  HB_DEVICE static int word_offset(int row, int col) {
-    return (row / 16 * kWarp + row % 8 * 4 + col % 8 / 2) * 16 + col / kStep * 4;
-  }
-
-  HB_DEVICE static int scale_offset(int row, int col) {
-    return kScalesOffset + (row / 16 * 8 + row % 8) * 8 + col / 32 * 4 + row / 8 % 2 * 2 + col / kStep % 2;
-  }
-
-  HB_DEVICE static std::uint32_t code_at(const std::byte* square, int row, int col) {
-    const std::uint32_t word = *reinterpret_cast<const std::uint32_t*>(square + word_offset(row, col));
-    const std::uint32_t bits = pattern(word, row / 8 % 2 + col / 8 % 2 * 2) >> (col % 2 * 16);
-    return (bits >> 12 & 8U) | (bits >> 6 & 7U);
-  }
 
   /// One thread's share of a square.
   HB_DEVICE static Packed load(const std::byte* square, int thread) {
-    return {reinterpret_cast<const uint4*>(square)[thread],
+    return {{},
+            reinterpret_cast<const uint4*>(square)[thread],
             reinterpret_cast<const uint2*>(square + kScalesOffset)[thread / 4]};
   }
 

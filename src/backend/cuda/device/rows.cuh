@@ -6,6 +6,7 @@
 
 #include "backend/cuda/context.h"
 #include "backend/cuda/device/four_over_six.cuh"
+#include "backend/cuda/device/fp4_operands.h"
 
 namespace halfbyte::cuda {
 
@@ -62,8 +63,8 @@ HB_DEVICE Eight sum_branch(const Branch& branch, Index token, int col) {
 }
 
 /// Two lanes share a block. Under 4/6 each measures one candidate, which halves the longest chain of work.
-HB_DEVICE Eight widen_nvfp4(const Eight& own, const Eight& other, const nvfp4::OuterScale& outer,
-                            const FourOverSix& options) {
+HB_DEVICE nvfp4::BlockScale scale_in_pairs(const Eight& own, const Eight& other,
+                                           const nvfp4::OuterScale& outer, const FourOverSix& options) {
   const bool is_second = threadIdx.x % 2 == 1;
   const float amax = own.amax(other.amax(0));
   nvfp4::BlockScale scale;
@@ -83,8 +84,21 @@ HB_DEVICE Eight widen_nvfp4(const Eight& own, const Eight& other, const nvfp4::O
   } else {
     scale = nvfp4::plain_scale(amax, outer);
   }
+  return scale;
+}
+
+HB_DEVICE Eight widen_nvfp4(const Eight& own, const nvfp4::BlockScale& scale) {
   return Eight::of(
       [&](int i) { return copysignf(round_to_e2m1(fabsf(own[i]) * scale.factor) * scale.value, own[i]); });
+}
+
+/// The codes of the block that two lanes share.
+HB_DEVICE std::uint64_t encode_in_pairs(const Eight& own, const nvfp4::BlockScale& scale) {
+  std::uint64_t codes = 0;
+  HB_UNROLL
+  for (int i = 0; i < Eight::kSize; ++i)
+    codes |= fp4::Row::place(nvfp4::encode(own[i], scale), lane_index() % 2 * Eight::kSize + i);
+  return codes | __shfl_xor_sync(kAllLanes, codes, 1);
 }
 
 HB_DEVICE Eight widen_mxfp8(const Eight& own) {
@@ -93,8 +107,8 @@ HB_DEVICE Eight widen_mxfp8(const Eight& own) {
       [&](int i) { return unless_broken(mxfp8::decode(mxfp8::encode(own[i], byte), byte), fabsf(own[i])); });
 }
 
-/// Quantizes the cached row. On the GPU a quantized row is BF16: each code times its block scale, exactly.
-/// `amax` is the largest magnitude that this thread has seen in the scope.
+/// Quantizes the cached row. For FP4 tensor cores that gives an `fp4::Row`, and otherwise BF16: each code
+/// times its block scale, exactly. `amax` is the largest magnitude that this thread has seen in the scope.
 HB_DEVICE void quantize_cached_row(const QuantizedRows& y, Index row, float amax) {
   const bool is_nvfp4 = y.quantizer.format == Format::kNvfp4;
   const nvfp4::OuterScale outer =
@@ -104,9 +118,23 @@ HB_DEVICE void quantize_cached_row(const QuantizedRows& y, Index row, float amax
 #pragma unroll 1
   for (int piece = threadIdx.x; piece < round_up(pieces, kWarp); piece += blockDim.x) {
     const Eight own = Eight::from(row_cache()[min(piece, pieces - 1)]);
-    const Eight widened = is_nvfp4 ? widen_nvfp4(own, Eight::from(row_cache()[min(piece ^ 1, pieces - 1)]),
-                                                 outer, y.quantizer.four_over_six)
-                                   : widen_mxfp8(own);
+    Eight widened;
+    if (is_nvfp4) {
+      const nvfp4::BlockScale scale = scale_in_pairs(
+          own, Eight::from(row_cache()[min(piece ^ 1, pieces - 1)]), outer, y.quantizer.four_over_six);
+      if (y.holds_codes) {
+        const std::uint64_t codes = encode_in_pairs(own, scale);
+        if (piece < pieces && piece % 2 == 0) {
+          const fp4::Row to(y.values, row);
+          to.codes[piece / 2] = codes;
+          to.scales[piece / 2] = encode_e4m3(scale.value);
+        }
+        continue;
+      }
+      widened = widen_nvfp4(own, scale);
+    } else {
+      widened = widen_mxfp8(own);
+    }
     if (piece < pieces) widened.store(y.values.row<Bf16>(row) + piece * Eight::kSize);
   }
 }

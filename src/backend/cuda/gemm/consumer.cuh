@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/device/fp4.cuh"
 #include "backend/cuda/gemm/tiles.cuh"
 
 namespace halfbyte::cuda {
@@ -23,7 +24,14 @@ class Consumer {
       const auto release_previous = [&] {
         if (first > 0) ring.release(2);
       };
-      if constexpr (T::kFormat == Format::kBf16) {
+      if constexpr (!T::kHopper) {
+        if constexpr (T::kTakesCodes) {
+          multiply_codes(stage);
+        } else {
+          multiply_portably(stage);
+        }
+        if (first + T::kDepth < product_.sum_squares) ring.release();
+      } else if constexpr (T::kFormat == Format::kBf16) {
         multiply_plain(stage);
         Core::template wait<1>();
         release_previous();
@@ -42,8 +50,10 @@ class Consumer {
       if (T::kWeightRows == Along::kOutput && product_.add_to_y) add_previous(slice);
       if (product_.y.dtype == DType::kF32) {
         store_wide(slice);
-      } else {
+      } else if constexpr (T::kHopper) {
         store_narrow(slice);
+      } else {
+        store_narrow_portably(slice);
       }
     }
   }
@@ -87,7 +97,7 @@ class Consumer {
   /// Each square is widened while the tensor cores work on the one before it.
   HB_DEVICE void multiply_packed(Shared stage, auto release_previous) {
     constexpr int kCount = T::kDepth * T::kSlices;
-    static_assert(kCount % 2 == 0 || !T::kHopper, "the two sets of fragments alternate across stages");
+    static_assert(kCount % 2 == 0, "the two sets of fragments alternate across stages");
     const auto load = [&](int index) {
       return Packed<T::kFormat>::load(&at<std::byte>(square(stage, index % T::kSlices, index / T::kSlices)),
                                       thread_);
@@ -115,6 +125,48 @@ class Consumer {
     }
   }
 
+  /// `mma.sync` takes its operands from registers, and shared memory cannot fill them as fast as it uses
+  /// them. So the tokens are read once for all slices.
+  HB_DEVICE void multiply_portably(Shared stage) {
+    HB_UNROLL
+    for (int panel = 0; panel < T::kDepth; ++panel) {
+      Fragment weights[T::kSlices][kPanelSteps];
+      if constexpr (T::kFormat != Format::kBf16) {
+        HB_UNROLL
+        for (int slice = 0; slice < T::kSlices; ++slice)
+          Packed<T::kFormat>::load(&at<std::byte>(square(stage, slice, panel)), thread_)
+              .widen(weights[slice]);
+      }
+      HB_UNROLL
+      for (int step = 0; step < kPanelSteps; ++step) {
+        if constexpr (T::kFormat == Format::kBf16) {
+          HB_UNROLL
+          for (int slice = 0; slice < T::kSlices; ++slice)
+            Operand<T::kWeightRows>(square(stage, slice, panel), step).load_own(weights[slice][step]);
+        }
+        tokens(stage, panel, step).template for_each_eight<Width>([&](int first, auto b0, auto b1) {
+          HB_UNROLL
+          for (int slice = 0; slice < T::kSlices; ++slice)
+            Core::add_16x8(sums_[slice] + first / 2, weights[slice][step], b0, b1);
+        });
+      }
+    }
+  }
+
+  /// A square's 64 codes of a token take the 32 bytes of one step of BF16, and load as that does.
+  HB_DEVICE void multiply_codes(Shared stage) {
+    static_assert(T::kSlices == 1);
+#pragma unroll(T::kEmulated || Width > 64 ? 1 : T::kDepth)
+    for (int index = 0; index < T::kDepth; ++index) {
+      const fp4::Left weights = fp4::load_left(&at<std::byte>(square(stage, 0, index)), thread_);
+      const Shared scales = stage + T::kPanelBytes + lane_index() / 4 * T::kBlockScaleBytes + 4 * index;
+      tokens(stage, 0, index).template for_each_eight<Width>([&](int first, auto b0, auto b1) {
+        fp4::add_16x8<T::kEmulated>(sums_[0] + first / 2, weights,
+                                    {{b0, b1}, at<std::uint32_t>(scales + first * T::kBlockScaleBytes)});
+      });
+    }
+  }
+
   HB_DEVICE void load_weight_scales(float (&scales)[T::kSlices]) const {
     const Matrix& weight = product_.weight;
     HB_UNROLL
@@ -125,6 +177,7 @@ class Consumer {
   }
 
   HB_DEVICE void apply_scales(Shared stage, const float (&weight_scales)[T::kSlices]) {
+    constexpr float kGain = T::kTakesCodes ? 1 : Packed<Format::kNvfp4>::kGain;
     HB_UNROLL
     for (int first = 0; first < Width / 2; first += 4) {
       const float2 pair =
@@ -133,8 +186,8 @@ class Consumer {
       for (int slice = 0; slice < T::kSlices; ++slice) {
         HB_UNROLL
         for (int sum = first; sum < first + 4; ++sum) {
-          sums_[slice][sum] = (sums_[slice][sum] * Packed<Format::kNvfp4>::kGain) *
-                              ((sum % 2 == 0 ? pair.x : pair.y) * weight_scales[slice]);
+          sums_[slice][sum] =
+              (sums_[slice][sum] * kGain) * ((sum % 2 == 0 ? pair.x : pair.y) * weight_scales[slice]);
         }
       }
     }
@@ -184,7 +237,7 @@ class Consumer {
         Fragment pairs;
         to_fragment(pairs, sums_[slice], (first + token) / kStep);
         const int row = token + lane_index() / 16 * 8 + lane_index() % 8;
-        Core::store_transposed(panel + piece_offset(row, thread_ / kWarp * 2 + lane_index() / 8 % 2), pairs);
+        store_transposed(panel + piece_offset(row, thread_ / kWarp * 2 + lane_index() / 8 % 2), pairs);
       }
       sync_group<T::kGroups>(group_);
       const int col = first_output(slice) + thread_ % 8 * 8;
@@ -194,6 +247,23 @@ class Consumer {
         store_eight(tile_.first_row + first + token, col,
                     at<uint4>(panel + piece_offset(token, thread_ % 8)));
       }
+    }
+  }
+
+  /// Transposes in registers, which leaves all of shared memory to the ring. Neighbouring lanes then trade
+  /// pairs, so that each has eight outputs of one token.
+  HB_DEVICE void store_narrow_portably(int slice) const {
+    const int col = first_output(slice) + thread_ / kWarp * 16 + lane_index() % 2 * 8;
+    HB_UNROLL
+    for (int first = 0; first < Width; first += kStep) {
+      if (first >= tile_.rows) break;
+      Fragment pairs;
+      to_fragment(pairs, sums_[slice], first / kStep);
+      HB_UNROLL
+      for (std::uint32_t& pair : pairs) pair = transposed(pair);
+      const uint4 bits = gather_eight(pairs);
+      const int token = first + lane_index() % 4 / 2 * 8 + lane_index() / 4;
+      if (token < tile_.rows && col < product_.y.cols) store_eight(tile_.first_row + token, col, bits);
     }
   }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backend/cuda/device/basics.cuh"
+#include "backend/cuda/device/fp4_operands.h"
 #include "backend/cuda/gemm/product.h"
 #include "backend/cuda/ops.h"
 #include "core/check.h"
@@ -21,7 +22,9 @@ __global__ void apply_outer_scales(QuantizedRows x, Tensor y) {
   for (Index index = thread_in_grid(); index < y.rows * across; index += threads_in_grid()) {
     const Index row = index / across;
     const Index col = index % across * Eight::kSize;
-    const Eight values = Eight::load(x.values.row<Bf16>(row) + col);
+    const fp4::Row codes(x.values, row);
+    const Eight values = x.holds_codes ? Eight::of([&](int i) { return codes[static_cast<int>(col) + i]; })
+                                       : Eight::load(x.values.row<Bf16>(row) + col);
     const float scale = *x.outer.row<float>(row);
     Eight::of([&](int i) { return values[i] * scale; }).store(y.row<Bf16>(row) + col);
   }
@@ -71,6 +74,7 @@ void enqueue(Context& context, const Linear& op) {
                         .y = op.y,
                         .rows_per_expert = ceil_div(op.y.rows, op.weight.experts)};
   check_types(op.weight, product.x);
+  if (has_scales && op.quantized.holds_codes) return multiply_codes(context, product);
   if (op.weight.format == Format::kNvfp4) return multiply_nvfp4(context, product);
   if (op.weight.format == Format::kMxfp8) return multiply_mxfp8(context, product);
   if (has_few_outputs(op.weight) && !op.offsets) return multiply_few_outputs(context, product);

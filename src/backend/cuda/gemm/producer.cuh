@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/device/fp4_operands.h"
 #include "backend/cuda/gemm/tiles.cuh"
 
 namespace halfbyte::cuda {
@@ -29,7 +30,11 @@ class Producer {
       for (int first = 0; first < job_.sum_squares; first += T::kDepth) {
         const Shared stage = ring.acquire();
         if (index != blockIdx.x || first >= preloaded) load_weights(ring, stage, tile, first);
-        load_tokens(stage, rows, first);
+        if constexpr (T::kTakesCodes) {
+          load_codes(stage, rows, first);
+        } else {
+          load_tokens(stage, rows, first);
+        }
         if (T::kFormat == Format::kNvfp4 && first + T::kDepth >= job_.sum_squares) load_scales(stage, rows);
         ring.publish();
       }
@@ -58,27 +63,34 @@ class Producer {
 
   /// Squares beyond the matrix repeat its last one: their outputs are dropped, or their inputs are zeros.
   HB_DEVICE void load_weights(const Pipeline& ring, Shared stage, const Tile& tile, int first) const {
-    if constexpr (T::kHopper) {
-      if (thread_ > 0) return;
-      ring.expect(T::kSquares * T::kDepth * T::kWeightBytes);
-    }
-    const int run = job_.sum_stride == 1 && first + T::kDepth <= job_.sum_squares ? T::kDepth : 1;
     const int expert_first = tile.expert * job_.output_squares * job_.sum_squares;
-#pragma unroll 1
-    for (int index = 0; index < T::kSquares * T::kDepth; index += run) {
+    const auto from = [&](int index) {
       const int square =
           expert_first +
           min(tile.first_square + index / T::kDepth, job_.output_squares - 1) * job_.output_stride +
           min(first + index % T::kDepth, job_.sum_squares - 1) * job_.sum_stride;
-      const std::byte* from =
-          static_cast<const std::byte*>(job_.weight.data) + Index{square} * T::kWeightBytes;
-      const Shared to = stage + T::kWeightsOffset + index * T::kWeightBytes;
-      if constexpr (T::kHopper) {
-        ring.copy_bulk(to, from, run * T::kWeightBytes);
-      } else {
-        for (int offset = 16 * thread_; offset < run * T::kWeightBytes; offset += 16 * T::kProducers) {
-          copy_16(to + offset, from + offset);
-        }
+      return static_cast<const std::byte*>(job_.weight.data) + Index{square} * T::kWeightBytes;
+    };
+    const auto to = [&](int index) { return stage + T::kWeightsOffset + index * T::kWeightBytes; };
+    constexpr int kCount = T::kSquares * T::kDepth;
+    if constexpr (T::kHopper) {
+      if (thread_ > 0) return;
+      ring.expect(kCount * T::kWeightBytes);
+      const int run = job_.sum_stride == 1 && first + T::kDepth <= job_.sum_squares ? T::kDepth : 1;
+#pragma unroll 1
+      for (int index = 0; index < kCount; index += run)
+        ring.copy_bulk(to(index), from(index), run * T::kWeightBytes);
+    } else {
+      // Each square has threads of its own, so that a thread works out one address.
+      constexpr int kSharers = T::kProducers / kCount;
+      static_assert(T::kProducers % kCount == 0 && kSharers >= 8);
+      const int own = 16 * (thread_ % kSharers);
+      const std::byte* source = from(thread_ / kSharers) + own;
+      const Shared target = to(thread_ / kSharers) + own;
+      HB_UNROLL
+      for (int offset = 0; offset < T::kWeightBytes; offset += 16 * kSharers) {
+        if (offset + 16 * kSharers <= T::kWeightBytes || offset + own < T::kWeightBytes)
+          copy_16(target + offset, source + offset);
       }
     }
   }
@@ -98,6 +110,25 @@ class Producer {
                           piece_offset(token % 8 + thread_ / 8, piece);
         if (rows[round] >= 0)
           copy_16(to, column + static_cast<std::uint32_t>(rows[round]) * job_.x_pieces, bytes);
+      }
+    }
+  }
+
+  /// From each token's `fp4::Row`. Beyond its end, codes and scales arrive as zeros.
+  HB_DEVICE void load_codes(Shared stage, const int (&rows)[kRounds], int first) const {
+    const int piece = thread_ % 8;
+    const int blocks = static_cast<int>(job_.x.cols) / nvfp4::kBlock;
+    const int first_block = first * kPanelSteps;
+    const int own_block = first_block + 2 * piece;
+    const int bytes = 8 * min(max(blocks - own_block, 0), 2);
+    HB_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      if (rows[round] < 0) continue;
+      const fp4::Row row(job_.x, rows[round]);
+      copy_16(stage + piece_offset(token_of(round), piece), row.codes + (bytes > 0 ? own_block : 0), bytes);
+      if (piece == 0) {
+        copy_16(stage + T::kPanelBytes + token_of(round) * T::kBlockScaleBytes, row.scales + first_block,
+                min(blocks - first_block, T::kBlockScaleBytes));
       }
     }
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 
 #include "backend/cuda/gemm/consumer.cuh"
 #include "backend/cuda/gemm/producer.cuh"
@@ -13,7 +14,7 @@ namespace halfbyte::cuda {
 /// An expert's last tile is often nearly empty, and then takes a narrower product.
 template <typename T>
 HB_DEVICE void consume(const Job& job, const TileTable<T>& tiles, int group) {
-  constexpr int kNarrow = T::kHopper && T::kTokens >= 64 && T::kSquares > 1 ? 32 : T::kTokens;
+  constexpr int kNarrow = T::kTokens >= 64 && T::kSquares > 1 ? 32 : T::kTokens;
   await_earlier_kernels();
   admit_next_kernel();
   typename T::Pipeline ring;
@@ -41,7 +42,7 @@ HB_DEVICE void prefetch_weights(const Job& job) {
 template <typename T>
 __global__ void __launch_bounds__(T::kThreads, T::kResidents)
     product_kernel(const __grid_constant__ Job job) {
-  if constexpr (kCompilingForHopper || !T::kHopper) {
+  if constexpr (T::kCompiles) {
     if (threadIdx.x == 0) T::Pipeline::initialize(T::kProducers, T::kConsumers / kWarp);
     if constexpr (T::kHopper && T::kFormat == Format::kBf16 && !T::kMovesRegisters) prefetch_weights(job);
     if (!job.starts_early) await_earlier_kernels();
@@ -57,9 +58,10 @@ __global__ void __launch_bounds__(T::kThreads, T::kResidents)
   }
 }
 
-template <bool Hopper, Format F, TileShape Shape, bool Transposed = false>
+template <Kernels K, Format F, TileShape Shape, bool Transposed = false>
 void launch_product(Context& context, const Product& product) {
-  using T = Tiling<Hopper, F, Transposed, Shape>;
+  using T = Tiling<K, F, Transposed, Shape>;
+  static_assert(!T::kTakesCodes || T::fits(kMaxExperts));
   const int down = squares_down(product.weight);
   const int across = squares_across(product.weight);
   const int outputs = Transposed ? across : down;
@@ -88,11 +90,15 @@ inline Index cost_of(const TileShape& shape, Index latency, int processors, cons
   return shape.slices * std::max(ceil_div(tiles, processors) * shape.groups * shape.cost, latency);
 }
 
-/// Launches Hopper's kernel in whichever of `Shapes` should end first.
-template <Format F, bool Transposed, TileShape... Shapes>
+/// Launches the kernel in whichever of `Shapes` should end first, of those with room for the table of tiles.
+template <Kernels K, Format F, bool Transposed, TileShape... Shapes>
 void launch_cheapest(Context& context, const Product& product, Index latency = 0) {
-  constexpr std::array kLaunchers = {&launch_product<true, F, Shapes, Transposed>...};
-  const std::array costs = {cost_of(Shapes, latency, context.processors(), product)...};
+  static_assert((Tiling<K, F, Transposed, Shapes>::fits(128) && ...));
+  static_assert((Tiling<K, F, Transposed, Shapes>::fits(kMaxExperts) || ...));
+  constexpr std::array kLaunchers = {&launch_product<K, F, Shapes, Transposed>...};
+  const std::array costs = {(Tiling<K, F, Transposed, Shapes>::fits(product.weight.experts)
+                                 ? cost_of(Shapes, latency, context.processors(), product)
+                                 : std::numeric_limits<Index>::max())...};
   kLaunchers[std::ranges::min_element(costs) - costs.begin()](context, product);
 }
 

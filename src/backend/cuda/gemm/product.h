@@ -26,6 +26,8 @@ void multiply_bf16(Context& context, const Product& product);
 /// Sums along the rows of a BF16 weight, rather than along its columns.
 void multiply_transposed(Context& context, const Product& product);
 void multiply_nvfp4(Context& context, const Product& product);
+/// NVFP4 weights, and an `x` whose rows are each an `fp4::Row`.
+void multiply_codes(Context& context, const Product& product);
 void multiply_mxfp8(Context& context, const Product& product);
 
 /// d_weight[expert] += d_y^T * x[source], over each expert's rows.

@@ -18,9 +18,13 @@ struct TileShape {
   int cost = 0;   ///< A busy processor's time for each square, relative to the other shapes of its format.
 };
 
-template <bool IsHopper, Format F, bool Transposed, TileShape Shape>
+template <Kernels K, Format F, bool Transposed, TileShape Shape>
 struct Tiling {
-  static constexpr bool kHopper = IsHopper;
+  static constexpr bool kHopper = K == Kernels::kHopper;
+  static constexpr bool kEmulated = K == Kernels::kFp4Emulated;
+  static constexpr bool kTakesCodes = K == Kernels::kFp4 || kEmulated;
+  /// Whether the target has the instructions. `Context` never chooses kernels for which it has not.
+  static constexpr bool kCompiles = kHopper ? kCompilingForHopper : K != Kernels::kFp4 || kCompilingForFp4;
   static constexpr Format kFormat = F;
   static constexpr Along kWeightRows = Transposed ? Along::kOutput : Along::kSum;
   static constexpr int kGroups = Shape.groups;
@@ -32,20 +36,26 @@ struct Tiling {
   static constexpr int kSquares = kGroups * kSlices;
   static constexpr int kOutputs = kSquares * kSquare;
   static constexpr int kConsumers = kGroups * kGroupThreads;
-  static constexpr int kProducers = kTokens * kDepth <= 64 ? kWarp : kGroupThreads;
+  /// Without bulk copies the producers move the weights too, 16 bytes at a time.
+  static constexpr int kProducers = kHopper && kTokens * kDepth <= 64 ? kWarp : kGroupThreads;
   static constexpr int kThreads = kConsumers + kProducers;
   static constexpr bool kMovesRegisters = kHopper && kSlices * kTokens >= 256;
 
   // A stage: `depth` panels of tokens, the weights' squares, and (in a tile's last) the tokens' outer scales.
+  // As codes, the tokens of four squares fill one panel, and their block scales follow it.
+  static constexpr int kBlockScaleBytes = 16;  ///< For each token.
+  static_assert(!kTakesCodes || (kDepth == kPanelSteps && F == Format::kNvfp4));
   static constexpr int kPanelBytes = kTokens * kPanelRowBytes;
   static constexpr int kWeightBytes = square_bytes(F);
-  static constexpr int kWeightsOffset = kDepth * kPanelBytes;
+  static constexpr int kWeightsOffset =
+      kTakesCodes ? kPanelBytes + kTokens * kBlockScaleBytes : kDepth * kPanelBytes;
   static constexpr int kScalesOffset = kWeightsOffset + kSquares * kDepth * kWeightBytes;
   static constexpr int kStageBytes = round_up(kScalesOffset + (F == Format::kNvfp4 ? 4 * kTokens : 0), 1024);
 
-  // After the stages: each group's panel for transposing its results, the barriers and the table of tiles.
+  // After the stages: on Hopper each group's panel for transposing its results; then the barriers and the
+  // table of tiles.
   static constexpr int kOutputTokens = kTokens < 64 ? kTokens : 64;
-  static constexpr int kOutputBytes = kOutputTokens * kPanelRowBytes;
+  static constexpr int kOutputBytes = kHopper ? kOutputTokens * kPanelRowBytes : 0;
   static constexpr int kOutputOffset = Shape.stages * kStageBytes;
   static constexpr int kBarrierOffset = kOutputOffset + kGroups * kOutputBytes;
   using Pipeline = Ring<kHopper, Shape.stages, kStageBytes, kBarrierOffset>;
@@ -55,7 +65,9 @@ struct Tiling {
     return kTableOffset + 8 * static_cast<int>(experts + 1);
   }
   static_assert(!kHopper || kResidents * (kTableOffset + 8 * 129 + 1024) <= 228 << 10);
-  static_assert(kHopper || kTableOffset + 8 * (kMaxExperts + 1) <= 99 << 10);
+  static constexpr bool fits(Index experts) {
+    return kHopper || shared_bytes(experts) <= kPortableSharedBytes;
+  }
 };
 
 /// A product as its kernel takes it, with the sizes that every stage needs worked out.

@@ -11,15 +11,16 @@ namespace {
 
 template <bool Hopper>
 struct Tiling {
-  static constexpr int kGroups = Hopper ? 2 : 1;  ///< Each has one square of outputs.
-  static constexpr int kInputSquares = Hopper ? 4 : 2;
-  static constexpr int kStages = 4;
+  static constexpr int kGroups = 2;  ///< Each has one square of outputs.
+  static constexpr int kInputSquares = 4;
+  static constexpr int kStages = Hopper ? 4 : 2;
   static constexpr int kOutputs = kGroups * kPanelCols;
   static constexpr int kInputs = kInputSquares * kPanelCols;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kStageBytes = (kGroups + kInputSquares) * kSquareBytes;
   using Pipeline = Ring<Hopper, kStages, kStageBytes, kStages * kStageBytes>;
   static constexpr int kSharedBytes = kStages * kStageBytes + Pipeline::kBarrierBytes;
+  static_assert(Hopper || kSharedBytes <= kPortableSharedBytes);
 
   HB_INLINE static int down(const WeightGradient& op) {
     return static_cast<int>(ceil_div(op.d_y.cols, kOutputs));
@@ -107,14 +108,22 @@ struct OwnRow {
   int cols;
 };
 
-/// Each element has one writer in a launch, so this is deterministic; it is atomic only to spare the load.
-/// Neighbouring lanes swap halves, so that each adds four values at once.
+/// Neighbouring lanes swap halves, so that each adds four values at once. Hopper's addition is atomic only to
+/// spare the load: each element has one writer in a launch. Elsewhere a round's loads are in flight together.
 template <bool Hopper, int Count>
 HB_DEVICE void add_wide(float* row, int cols, const float (&sums)[Count], int half) {
+  constexpr int kRound = 4;
   const bool is_odd = lane_index() % 2 == 1;
   const int own = (is_odd ? 8 : 0) + lane_index() % 4 / 2 * 4;
+  auto* fours = reinterpret_cast<float4*>(row + own);
+  float4 before[kRound];
   HB_UNROLL
   for (int first = 0; first < 2 * Count; first += 16) {
+    if (!Hopper && first / 16 % kRound == 0) {
+      HB_UNROLL
+      for (int i = 0; i < kRound; ++i)
+        before[i] = first + 16 * i + own < cols ? fours[first / 4 + 4 * i] : float4{};
+    }
     const float* left = sums + first / 2 + 2 * half;
     const float a = __shfl_xor_sync(kAllLanes, is_odd ? left[0] : left[4], 1);
     const float b = __shfl_xor_sync(kAllLanes, is_odd ? left[1] : left[5], 1);
@@ -126,27 +135,10 @@ HB_DEVICE void add_wide(float* row, int cols, const float (&sums)[Count], int ha
                    "f"(four[1]), "f"(four[2]), "f"(four[3])
                    : "memory");
     } else {
-      HB_UNROLL
-      for (int i = 0; i < 4; ++i) atomicAdd(row + own + first + i, four[i]);
+      const float4 old = before[first / 16 % kRound];
+      fours[first / 4] = {old.x + four[0], old.y + four[1], old.z + four[2], old.w + four[3]};
     }
   }
-}
-
-/// Four lanes trade pairs, so that lane t ends with all four of the t-th eight columns.
-HB_DEVICE uint4 gather_eight(Fragment& pairs) {
-  HB_UNROLL
-  for (int distance = 1; distance < 4; distance *= 2) {
-    const bool is_upper = (lane_index() & distance) != 0;
-    HB_UNROLL
-    for (int low = 0; low < 4; ++low) {
-      if ((low & distance) != 0) continue;
-      const std::uint32_t got =
-          __shfl_xor_sync(kAllLanes, is_upper ? pairs[low] : pairs[low + distance], distance);
-      pairs[low] = is_upper ? got : pairs[low];
-      pairs[low + distance] = is_upper ? pairs[low + distance] : got;
-    }
-  }
-  return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
 /// The increment is rounded to nearest, and the running sum stochastically.
@@ -209,11 +201,15 @@ HB_DEVICE void consume(const WeightGradient& op, int group) {
       }
       Core::commit();
       Core::template wait<1>();
-      if (first > tile.first_row) ring.release(2);
+      if constexpr (!Hopper) {
+        ring.release();
+      } else if (first > tile.first_row) {
+        ring.release(2);
+      }
     }
     Core::wait();
     Core::settle(sums);
-    ring.release();
+    if constexpr (Hopper) ring.release();
     HB_UNROLL
     for (int half = 0; half < 2; ++half) {
       const OwnRow<T> row(op, tile, half);
