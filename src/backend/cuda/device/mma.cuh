@@ -40,36 +40,39 @@ enum class Along : std::uint8_t {
 /// One step's slice of a panel.
 template <Along Rows>
 struct Operand {
-  HB_DEVICE Operand(Shared panel, int step)
-      : address(panel + step * (Rows == Along::kSum ? 2 * kStep : kStep * kPanelRowBytes)) {}
+  HB_DEVICE Operand(Shared panel, int step) : panel(panel), step(step) {}
 
   HB_DEVICE std::uint64_t descriptor() const {
     constexpr std::uint64_t kSwizzled = std::uint64_t{1} << 62;
     constexpr std::uint64_t kEightRows = std::uint64_t{8 * kPanelRowBytes / 16} << 32;
     constexpr std::uint32_t kNextSquare = (kSquareBytes / 16) << 16;
+    const Shared address = panel + step * (Rows == Along::kSum ? 2 * kStep : kStep * kPanelRowBytes);
     return kSwizzled | kEightRows | (kNextSquare + (address >> 4));
   }
 
-  /// Four 8 x 8 matrices. Each lane names the first output and the first term of matrix lane / 8.
-  HB_DEVICE void load(Fragment& to, int output, int term) const {
+  /// Four 8 x 8 matrices, of the 16 outputs from `first` on. Each lane names the first output and the first
+  /// term of matrix lane / 8, as 0 or 8. The swizzle stays out of the stage's address, so most of a load's is
+  /// constant.
+  HB_DEVICE void load(Fragment& to, int first, int output, int term) const {
     const int row = lane_index() % 8;
     if constexpr (Rows == Along::kSum) {
+      const Shared own = (output + row) * kPanelRowBytes + ((2 * (step * kStep + term)) ^ (16 * row));
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                   : "r"(swizzle(address + (output + row) * kPanelRowBytes + 2 * term))
+                   : "r"(panel + own + first * kPanelRowBytes)
                    : "memory");
     } else {
-      const int across = output / kPanelCols * kSquareBytes + 2 * (output % kPanelCols);
+      const Shared own = (term + row) * kPanelRowBytes + ((2 * (first % kPanelCols + output)) ^ (16 * row));
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                   : "r"(swizzle(address + (term + row) * kPanelRowBytes + across))
+                   : "r"(panel + own + (first / kPanelCols * kSquareBytes + step * kStep * kPanelRowBytes))
                    : "memory");
     }
   }
 
   /// As the left operand of `mma.sync`: this warp's 16 of a group's 64 outputs.
   HB_DEVICE void load_own(Fragment& to) const {
-    load(to, warp_index() % 4 * 16 + lane_index() / 8 % 2 * 8, lane_index() / 16 * 8);
+    load(to, warp_index() % 4 * 16, lane_index() / 8 % 2 * 8, lane_index() / 16 * 8);
   }
 
   /// As the right one: calls `f(first output, its two registers)` for each eight outputs.
@@ -78,13 +81,14 @@ struct Operand {
     HB_UNROLL
     for (int first = 0; first < Outputs; first += 16) {
       Fragment pairs;
-      load(pairs, first + lane_index() / 16 * 8, lane_index() / 8 % 2 * 8);
+      load(pairs, first, lane_index() / 16 * 8, lane_index() / 8 % 2 * 8);
       f(first, pairs[0], pairs[1]);
       f(first + 8, pairs[2], pairs[3]);
     }
   }
 
-  Shared address;
+  Shared panel;
+  int step;
 };
 
 /// Products run between `begin` and `commit`, and their sums may be read after `wait` and `settle`.
