@@ -41,6 +41,7 @@ SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
     "utf-16, little-endian, with no mark": lambda text: text.encode("utf-16-le"),
+    "utf-32 with no mark": lambda text: text.encode("utf-32-le"),
     "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
@@ -58,6 +59,7 @@ FILES = {
     "pretty.jsonl": json.dumps(ROWS[0]) + "\n" + json.dumps(ROWS[1], indent=1),
     "pandas.json": json.dumps({key: {i: row[key] for i, row in enumerate(ROWS)} for key in ROWS[0]}),
     "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    "titled.csv": "问题 🙂\n" + CSV.replace("@", ","),
     "commas.csv": CSV.replace("@", ","),
     "tabs.tsv": CSV.replace("@", "\t"),
     "EXCEL.CSV": "sep=;\nQuestion\nWeek 3, final;;\n"

@@ -21,6 +21,9 @@ def _open_zstd(file: Any) -> Any:
     return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
 
 
+# Older code pages can only be guessed at, so a file in one is refused.
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+
 COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -70,10 +73,13 @@ def optional_json_object(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def _open(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    import chardet
+
     with open(path, "rb") as file:
         head = file.peek(8)
         data = next((unpack(file) for mark, unpack in _DECOMPRESSORS.items() if head.startswith(mark)), file)
-        with io.TextIOWrapper(data, json.detect_encoding(data.peek(4))) as text:
+        found = chardet.detect(data.peek(4096), include_encodings=_UNICODE, no_match_encoding="utf-8")
+        with io.TextIOWrapper(data, found["encoding"] or "utf-8") as text:
             yield text
 
 
