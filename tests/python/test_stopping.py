@@ -152,7 +152,7 @@ def test_a_resumed_run_names_a_changed_teacher_and_changed_replies(model, tmp_pa
     [
         (PROMPTS, ""),
         (PROMPTS[::-1], "the data has changed: the prompt of"),
-        ([*PROMPTS[:-1], {**PROMPTS[-1], "system": "Be brief"}], '"system" now joins the prompts'),
+        ([*PROMPTS[:-1], {**PROMPTS[-1], "system": "Be brief"}], "1 row with another prompt"),
     ],
 )
 def test_a_run_of_the_first_release_says_what_differs(tmp_path, monkeypatch, caplog, rows, words):

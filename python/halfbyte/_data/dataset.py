@@ -1,11 +1,10 @@
 """Turns records into rows with a prompt and a label."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from halfbyte._data import columns
-from halfbyte._data.formats import format_of
 from halfbyte._data.notes import counted, doubtful_labels, listed, repeats
 from halfbyte._data.row import Row
 from halfbyte._data.settings import DataSettings
@@ -29,9 +28,6 @@ class Dataset:
     notes: list[str]
     """Lines to show at the start of a run."""
 
-    revised: Sequence[str] = ()
-    """How version 0.1 read this data otherwise, to tell whoever resumes one of its runs."""
-
 
 def load_dataset(
     settings: DataSettings, default_prompt: Prompt | None = None, *, with_completions: bool = False
@@ -43,38 +39,21 @@ def load_dataset(
     """
     rows: list[Row] = []
     remarks: list[str] = []
-    revised: set[str] = set()
     taken: dict[str, list[tuple[str, int]]] = {}
     for table in tables(settings, remarks):
         if not table.records:
             raise InputError(f"{table.name} has no rows; give data with at least one prompt")
-        read, description, joined = _rows_of(
+        read, description = _rows_of(
             _own_split(table, settings.split, remarks), settings, default_prompt, with_completions
         )
         rows += read
-        revised.update(_revisions(table, read, joined))
         taken.setdefault(description, []).append((table.name, len(read)))
     notes = []
     for description, sources in taken.items():
         others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
         notes.append(f"{sources[0][0]}{others}: {counted(sum(n for _, n in sources), 'row')}; {description}")
     doubts = repeats(rows)[:1] if with_completions else repeats(rows) + doubtful_labels(rows)
-    return Dataset(rows, notes + remarks + doubts, sorted(revised))
-
-
-def _revisions(table: Table, rows: Sequence[Row], joined: Sequence[str]) -> Iterator[str]:
-    """Those that a sample of the rows might not show."""
-    yield from (f'"{column}" now joins the prompts' for column in joined if columns.fold(column) != "input")
-    cells = (cell for row in rows for cell in row.columns.values())
-    if format_of(table.name) in (".csv", ".tsv") and any(cell != cell.strip(" \t") for cell in cells):
-        yield "cells now keep their quoted spaces and their indentation"
-    if table.is_columnar and any(
-        row.get(key) != without_padding(row.get(key))
-        for _, row in table.records
-        for key in _TEMPLATE_COLUMNS
-        if isinstance(row, dict) and isinstance(row.get(key), list | dict)
-    ):
-        yield "nulls no longer pad the tools"
+    return Dataset(rows, notes + remarks + doubts)
 
 
 def _own_split(table: Table, wanted: str, remarks: list[str]) -> Table:
@@ -103,8 +82,8 @@ def _own_split(table: Table, wanted: str, remarks: list[str]) -> Table:
 
 def _rows_of(
     table: Table, settings: DataSettings, default_prompt: Prompt | None, with_completions: bool
-) -> tuple[list[Row], str, list[str]]:
-    """The rows of one table, a description of the columns taken, and those that joined the prompt's."""
+) -> tuple[list[Row], str]:
+    """The rows of one table, and a description of the columns taken."""
     bare_column = settings.prompt_column or "prompt"
     records = [
         (at, value if isinstance(value, Mapping) else {bare_column: value}) for at, value in table.records
@@ -135,9 +114,9 @@ def _rows_of(
             f'"{".".join(label_column)}"' if label_column else "the assistant's turns"
         )
     elif label_column and columns.fold(label_column[-1]) in ("answer", "solution"):
-        rows, labels = _without_working(rows, labels)
+        rows, labels = without_working(rows, labels)
     if has_replies and not with_completions:
-        rows = [_without_reply(row) for row in rows]
+        rows = [without_reply(row) for row in rows]
         labels = (
             f"{labels if label_column else 'labels from their final replies'}; those replies are not shown"
         )
@@ -153,14 +132,10 @@ def _rows_of(
     if label_column and (lettered := assembler.with_letters(rows)):
         rows, labels = lettered, f"{labels} (as the choices' letters, 0 being the first)"
     if settings.prompt_suffix:
-        rows = [_with_suffix(row, settings.prompt_suffix) for row in rows]
+        rows = [with_suffix(row, settings.prompt_suffix) for row in rows]
     description = f"prompts from {listed(['.'.join(prompt_column), *assembler.used])}, {labels}"
     unused = [key for key in others if key not in assembler.used]
-    return (
-        rows,
-        description + (f"; not in the prompts: {listed(unused)}" if unused else ""),
-        list(assembler.used),
-    )
+    return rows, description + (f"; not in the prompts: {listed(unused)}" if unused else "")
 
 
 def _row(
@@ -195,9 +170,11 @@ def _label(value: Any) -> Any:
     return None if columns.is_blank(value) else value
 
 
-def _without_working(rows: list[Row], description: str) -> tuple[list[Row], str]:
+def without_working(
+    rows: list[Row], description: str, boxed: Callable[[str], str | None] = boxed_answer
+) -> tuple[list[Row], str]:
     """Reduces labels to their final answers, if most are worked solutions like those of GSM8K or MATH."""
-    for extract, place in ((hash_answer, 'after "####"'), (boxed_answer, "the last \\boxed{}")):
+    for extract, place in ((hash_answer, 'after "####"'), (boxed, "the last \\boxed{}")):
         answers = [extract(row.label) if isinstance(row.label, str) else None for row in rows]
         if sum(answer is not None for answer in answers) > len(rows) / 2:
             rows = [replace(row, label=a or row.label) for row, a in zip(rows, answers, strict=True)]
@@ -210,7 +187,7 @@ def _has_reply(row: Row) -> bool:
     return len(row.prompt) > 1 and isinstance(last, Mapping) and last["role"] == "assistant"
 
 
-def _without_reply(row: Row) -> Row:
+def without_reply(row: Row) -> Row:
     """A whole conversation, as used for fine-tuning, ends with the answer, which the model must not see."""
     if not _has_reply(row):
         return row
@@ -218,7 +195,7 @@ def _without_reply(row: Row) -> Row:
     return replace(row, prompt=row.prompt[:-1], label=reply["content"] if row.label is None else row.label)
 
 
-def _with_suffix(row: Row, suffix: str) -> Row:
+def with_suffix(row: Row, suffix: str) -> Row:
     if isinstance(row.prompt, str):
         return replace(row, prompt=row.prompt + suffix)
     chat: list[Any] = [] if is_token_ids(row.prompt) else list(row.prompt)

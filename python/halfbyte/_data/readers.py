@@ -40,7 +40,7 @@ def read_table(path: Path, name: str, settings: DataSettings) -> Table:
         if start.startswith("version https://git-lfs"):
             raise InputError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`")
         if ending in (".csv", ".tsv") or (ending is None and not start.startswith(("{", "["))):
-            return Table(name, read_delimited([*head, *text], name, settings))
+            return Table(name, read_delimited([*head, *text], name, settings), is_delimited=True)
         values = list(_json_lines(head, text, name))
     rows = _rows_of_document(values[0][1], name, settings, ending) if len(values) == 1 else None
     return Table(name, values if rows is None else numbered(rows, name))

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,15 @@ from halfbyte._text import read_text
 
 _DATASET_ID = re.compile(r"(?=[\d_.-]*[a-zA-Z])[\w.-]{2,96}/[\w.-]{2,96}(@[\w./-]+)?", re.ASCII)
 
+_Choose = Callable[[str, Iterable[str], Callable[[str], str], DataSettings], tuple[list[str], list[str]]]
 
-def tables(settings: DataSettings, notes: list[str]) -> Iterator[Table]:
+
+def tables(
+    settings: DataSettings,
+    notes: list[str],
+    choose: _Choose = choose_files,
+    read: Callable[[Path, str, DataSettings], Table] = read_table,
+) -> Iterator[Table]:
     """Tables may differ in their columns. What a user should know of the choice of files joins `notes`."""
     items, is_columnar = _items(settings)
     if items in ([], [""]):
@@ -36,8 +43,8 @@ def tables(settings: DataSettings, notes: list[str]) -> Iterator[Table]:
         if name.startswith(gym.PREFIX):
             yield Table(name, gym.generate(name, settings.task_args))
         else:
-            for shown, path in _files(name, settings, notes):
-                yield read_table(path, shown, settings)
+            for shown, path in _files(name, settings, notes, choose):
+                yield read(path, shown, settings)
 
 
 def _items(settings: DataSettings) -> tuple[list[Any], bool]:
@@ -83,11 +90,11 @@ def are_names(items: list[Any]) -> bool:
     return any(map(is_surely_a_name, items)) or all(map(may_be_a_name, items))
 
 
-def _files(name: str, settings: DataSettings, notes: list[str]) -> list[tuple[str, Path]]:
+def _files(name: str, settings: DataSettings, notes: list[str], choose: _Choose) -> list[tuple[str, Path]]:
     """Each file's name for messages, and its path."""
     if os.path.isdir(name):
         inside = [f for f in glob.glob("**", root_dir=name, recursive=True) if not Path(name, f).is_dir()]
-        files, remarks = choose_files(name, inside, lambda file: read_text(Path(name, file)), settings)
+        files, remarks = choose(name, inside, lambda file: read_text(Path(name, file)), settings)
         notes += remarks
         return [(os.path.join(name, file), Path(name, file)) for file in files]
     if os.path.exists(name):
@@ -98,7 +105,7 @@ def _files(name: str, settings: DataSettings, notes: list[str]) -> list[tuple[st
     if format_of(name) or "/" not in name or not looks_like_hub_id(name):
         raise InputError(f"{name}: no such file; check the path, which is taken from {Path.cwd()}")
     dataset = HubDataset(name, settings.revision)
-    files, remarks = choose_files(name, dataset.files, lambda file: read_text(dataset.fetch(file)), settings)
+    files, remarks = choose(name, dataset.files, lambda file: read_text(dataset.fetch(file)), settings)
     notes += remarks
     return [(f"{name}/{file}", dataset.fetch(file)) for file in files]
 

@@ -15,6 +15,8 @@ class Table:
     is_columnar: bool = False
     """Such a source pads every nested object with nulls, for the keys that only other rows have."""
 
+    is_delimited: bool = False
+
 
 def numbered(rows: list[Any], name: str) -> list[Record]:
     return [(f"{name} row {number}".lstrip(), row) for number, row in enumerate(rows, 1)]

@@ -50,9 +50,6 @@ class TokenizedDataset:
     notes: list[str]
     """Lines to show after the dataset's own."""
 
-    revised: Sequence[str] = ()
-    """The dataset's."""
-
 
 def tokenize(dataset: Dataset, tokenizer: Tokenizer | None, settings: DataSettings) -> TokenizedDataset:
     """Prompts that already are token ids pass through, and need no tokenizer."""
@@ -90,7 +87,7 @@ def tokenize(dataset: Dataset, tokenizer: Tokenizer | None, settings: DataSettin
             f"{counted(len(left_out), 'prompt')} over {limit:,} tokens left out, by "
             f"data.max_prompt_tokens (longest: {origin} has {_shown(length)})"
         )
-    return TokenizedDataset(kept, token_ids, notes, dataset.revised)
+    return TokenizedDataset(kept, token_ids, notes)
 
 
 def _shown(length: float) -> str:
@@ -134,9 +131,9 @@ def _encode_batch(
 
 def template_args_of(row: Row, settings: DataSettings) -> dict[str, Any]:
     """The run's arguments, overridden by TRL's columns "chat_template_kwargs" and "tools"."""
-    own = _structured(row, "chat_template_kwargs", dict)
+    own = structured(row, "chat_template_kwargs", dict)
     arguments = {**settings.template_args, **{key: value for key, value in own.items() if value is not None}}
-    if tools := _structured(row, "tools", list):
+    if tools := structured(row, "tools", list):
         arguments["tools"] = _without_null_parameters(tools)
     return arguments
 
@@ -154,7 +151,7 @@ def _without_null_parameters(schema: Any, *, lists_parameters: bool = False) -> 
     }
 
 
-def _structured(row: Row, column: str, kind: type) -> Any:
+def structured(row: Row, column: str, kind: type) -> Any:
     value = row.columns.get(column)
     value = kind() if is_blank(value) else value
     try:

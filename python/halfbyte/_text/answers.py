@@ -89,6 +89,12 @@ def boxed_answer(text: str) -> str | None:
     return ", ".join(_last_boxes(text)) or None
 
 
+def last_box(text: str) -> str | None:
+    """What the last \\boxed{} alone holds."""
+    box = _last(_BOX, text)
+    return _argument(text, box.end(), len(text))[0] if box else None
+
+
 def hash_answer(text: str) -> str | None:
     """GSM8K's "#### 72". Only the last line counts, since Markdown headings look the same."""
     _, found, answer = text.rstrip().rpartition("\n")[2].rpartition("####")

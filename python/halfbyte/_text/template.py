@@ -98,7 +98,7 @@ class ChatTemplate:
             raise InputError(f"{self._origin} has no default chat template; save one as chat_template.jinja")
         variables = {"tools": None, "documents": None, **self._special_tokens, **arguments}
         source = self._sources[name]
-        messages = [_as_templates_expect(message, knows_developer="developer" in source) for message in chat]
+        messages = [self._as_expected(message, source) for message in chat]
         try:
             text = _compile(source).render(
                 variables, messages=messages, add_generation_prompt=add_generation_prompt
@@ -121,6 +121,14 @@ class ChatTemplate:
                 )
         return text
 
+    def _as_expected(self, message: Mapping[str, Any], source: str) -> Mapping[str, Any]:
+        """OpenAI's API has its own name for the system's role, and gives a call's arguments as JSON text."""
+        if message["role"] == "developer" and "developer" not in source:
+            return {**message, "role": "system"}
+        if isinstance(calls := message.get("tool_calls"), list):
+            return {**message, "tool_calls": [_with_parsed_arguments(call) for call in calls]}
+        return message
+
 
 def _common_start(one: str, other: str) -> str:
     return os.path.commonprefix([one, other])  # noqa: RUF071
@@ -128,15 +136,6 @@ def _common_start(one: str, other: str) -> str:
 
 def _ends_with(text: str, mark: str) -> bool:
     return text.rstrip().endswith(mark)
-
-
-def _as_templates_expect(message: Mapping[str, Any], *, knows_developer: bool) -> Mapping[str, Any]:
-    """OpenAI's API has its own name for the system's role, and gives a call's arguments as JSON text."""
-    if message["role"] == "developer" and not knows_developer:
-        return {**message, "role": "system"}
-    if isinstance(calls := message.get("tool_calls"), list):
-        return {**message, "tool_calls": [_with_parsed_arguments(call) for call in calls]}
-    return message
 
 
 def _with_parsed_arguments(call: Any) -> Any:

@@ -62,8 +62,8 @@ class Tokenizer:
 
             self._template = template.ChatTemplate(sources, files.special_tokens, str(folder))
         self._bos = self._backend.token_to_id(files.special_tokens.get("bos_token", ""))
-        added = self._backend.get_added_tokens_decoder()
-        self._added = added.keys()
+        self.added_tokens = added = dict(self._backend.get_added_tokens_decoder())
+        self.splits_special_tokens = bool(self._backend.encode_special_tokens)
         self.special_tokens = {index: token.content for index, token in added.items() if token.special}
         self._watch = PromptWatch(self._template, self.special_tokens.values())
         self.size = max(self._backend.get_vocab().values(), default=-1) + 1
@@ -191,7 +191,7 @@ class Tokenizer:
             return self.encode(_plain_text(messages))
         self._watch.check_turn(messages, template_args or {})
         ids = self.encode(self._template.after_reply(messages, template_args or {}))
-        closing = next((index for index, token in enumerate(ids) if token in self._added), None)
+        closing = next((index for index, token in enumerate(ids) if token in self.added_tokens), None)
         if closing is not None:
             both_end = last_token in self.eos_token_ids and ids[closing] in self.eos_token_ids
             if last_token == ids[closing] or both_end:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,8 +18,6 @@ from halfbyte._records import FORMAT_VERSION, StepLog, to_json, write_atomically
 from halfbyte._text import read_json_object
 from halfbyte._training.inputs import Inputs
 
-_log = logging.getLogger("halfbyte")
-
 _FILE = "inputs.json"
 _WEIGHT_BYTES = 2**28
 """Of larger weights, this much is read."""
@@ -36,7 +33,7 @@ _DATA_CHANGES = {
 
 class Fingerprints:
     def __init__(self, config: Config, inputs: Inputs) -> None:
-        self._data, self._model = inputs.data, str(config.model.path)
+        self._config, self._inputs, self._model = config, inputs, str(config.model.path)
         teacher = str(config.model.teacher)
         self._values: dict[str, Any] = {
             "data": _of_data(inputs.data),
@@ -51,7 +48,9 @@ class Fingerprints:
 
     def changes_since(self, checkpoint: Path, samples: StepLog) -> list[str]:
         if not (checkpoint / _FILE).exists():
-            return self._changes_since_0_1(samples)
+            from halfbyte._version_0_1 import differences
+
+            return differences(self._config, self._inputs, samples)
         before, now = read_json_object(checkpoint / _FILE), self._values
         if before.get("format_version") not in range(1, FORMAT_VERSION + 1):
             raise InputError(f"{checkpoint / _FILE} has an unknown format version; upgrade Halfbyte")
@@ -69,21 +68,6 @@ class Fingerprints:
         return changes + [
             f"{file} has been edited" for file in _differing(before.get("code", {}), now["code"], now["code"])
         ]
-
-    def _changes_since_0_1(self, samples: StepLog) -> list[str]:
-        """That version kept no fingerprints, but it logged some rows."""
-        changes = [f"the data is read otherwise than when the run began: {way}" for way in self._data.revised]
-        if next(samples.rows(), None) is None:
-            _log.warning("the run has no fingerprints and no logged samples, so its data cannot be checked")
-        for logged in samples.rows():
-            if logged.get("index") not in range(len(self._data.rows)):
-                continue  # The engine refuses another number of prompts.
-            row = self._data.rows[logged["index"]]
-            now = json.loads(to_json({"prompt": row.prompt, "ground_truth": row.label}))
-            for part in _differing(logged, now, ("prompt", "ground_truth")):
-                was, place = f"{logged[part]!r:.200}", f"the {part} of {row.origin}"
-                return [*changes, f"the data has changed: {place} was {was}, and is now {now[part]!r:.200}"]
-        return changes
 
 
 def _differing(before: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
