@@ -5,7 +5,7 @@ set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/halfbyte)
 
 install(TARGETS halfbyte EXPORT halfbyte)
 if(HALFBYTE_CUDA_ENABLED)
-  install(TARGETS halfbyte_cuda)
+  install(TARGETS halfbyte_cuda halfbyte_check DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
 install(DIRECTORY include/halfbyte DESTINATION include)
 install(EXPORT halfbyte NAMESPACE halfbyte:: FILE halfbyte-config.cmake DESTINATION ${package_folder})

@@ -6,6 +6,8 @@ file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
 halfbyte_unite_folders(_core ${sources})
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(_core PRIVATE
+  HALFBYTE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" HALFBYTE_CUDA_BUILD="${HALFBYTE_CUDA_BUILD}")
 target_link_libraries(_core PRIVATE halfbyte nlohmann_json::nlohmann_json)
 
 # The stub comes from importing the module, which takes its exception class from the package.
@@ -15,5 +17,5 @@ nanobind_add_stub(_core_stub MODULE _core OUTPUT ${CMAKE_LIBRARY_OUTPUT_DIRECTOR
 install(FILES ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/_core.pyi DESTINATION halfbyte)
 install(TARGETS _core halfbyte LIBRARY DESTINATION halfbyte)
 if(HALFBYTE_CUDA_ENABLED)
-  install(TARGETS halfbyte_cuda LIBRARY DESTINATION halfbyte)
+  install(TARGETS halfbyte_cuda halfbyte_check DESTINATION halfbyte)
 endif()

@@ -137,6 +137,7 @@ void bind_loop(nb::module_& module);
 void bind_inspection(nb::module_& module);
 void bind_losses(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_doctor(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_bench(nb::module_& module);
 void bind_simulator(nb::module_& module);

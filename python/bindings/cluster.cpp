@@ -100,6 +100,10 @@ void bind_cluster(nb::module_& module) {
       .def("start_saving_model", locked(&Cluster::start_saving_model))
       .def_prop_ro("is_busy", locked(&Cluster::is_busy))
       .def_prop_ro("device", locked([](Cluster& self) { return self.opened().device; }))
+      .def_prop_ro("gpu_kernels", locked([](Cluster& self) { return self.opened().gpu_kernels; }))
+      .def_prop_ro("awaits_kernels", locked(&Cluster::awaits_kernels))
+      .def_prop_ro("warnings", locked([](Cluster& self) { return self.opened().warnings; }))
+      .def_prop_ro("weight_bytes", locked([](Cluster& self) { return weight_bytes(self.model()); }))
       .def_prop_ro("state_bytes", locked([](Cluster& self) { return self.opened().state_bytes; }))
       .def_prop_ro(
           "plan", [](SharedCluster& self) { return describe(self.use(std::mem_fn(&Cluster::opened)).plan); });

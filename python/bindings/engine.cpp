@@ -115,6 +115,7 @@ void bind_engine(nb::module_& module) {
                   "longest_prompt"_a = kAssumedPromptTokens, "rounding"_a = nb::none())
       .def_prop_ro("warnings", locked(&Engine::warnings))
       .def_prop_ro("device", locked([](Engine& engine) { return engine.backend().description(); }))
+      .def_prop_ro("gpu_kernels", locked([](Engine& engine) { return engine.backend().kernels(); }))
       .def_prop_ro("state_bytes", locked(&state_bytes))
       .def("set_vocabulary", locked(&set_vocabulary), "size"_a, "end_tokens"_a)
       .def("set_token_texts", locked(&set_token_texts))

@@ -42,6 +42,7 @@ NB_MODULE(_core, module) {
   bind_losses(module);
   bind_plan(module);
   bind_machine(module);
+  bind_doctor(module);
   bind_bench(module);
   bind_simulator(module);
   bind_audit(module);

@@ -70,7 +70,8 @@ void bind_plan(nb::module_& module) {
       .def_static("free", &free_capacity)
       .def_ro("is_gpu", &Capacity::is_gpu)
       .def_ro("device_bytes", &Capacity::device_bytes)
-      .def_ro("host_bytes", &Capacity::host_bytes);
+      .def_ro("host_bytes", &Capacity::host_bytes)
+      .def_ro("is_integrated", &Capacity::is_integrated);
   module.def("plan", &plan, "folder"_a, "settings"_a, "training"_a, "capacity"_a, "longest_prompt"_a,
              "trainers"_a = 0);
   nb::borrow<nb::class_<SharedEngine>>(module.attr("Engine"))

@@ -73,6 +73,12 @@ void bind_simulator(nb::module_& module) {
           "recipe"_a, "max_staleness"_a, "sync_every"_a, ReleaseGil());
 
   module.def("cards", &cards);
+  module.def("card_name",
+             [](std::string_view text) { return std::string(simulator::Card::named(text).name); });
+  module.def(
+      "card_capacity",
+      [](std::string_view card, double host_gib) { return simulator::Card::named(card).capacity(host_gib); },
+      "card"_a, "host_gib"_a);
   module.attr("TIMELINE_STEPS") = simulator::kTimelineSteps;
 }
 

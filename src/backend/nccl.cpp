@@ -4,6 +4,9 @@
 
 #include <dlfcn.h>
 
+#include <chrono>
+#include <thread>
+
 #include "core/check.h"
 
 namespace halfbyte {
@@ -45,10 +48,11 @@ class Library {
 
 class Nccl final : public Collective {
  public:
-  Nccl(const std::string& library, Rank rank, const std::function<void(NcclId&)>& agree)
+  Nccl(const NcclOptions& options, Rank rank, const std::function<void(NcclId&)>& agree)
       : Collective(rank),
-        nccl_(library, "install it on every machine with `pip install nvidia-nccl-cu13`"),
-        driver_("libcuda.so.1", "install NVIDIA's driver, or use --device cpu") {
+        most_seconds_(options.most_seconds),
+        nccl_(options.library, "install it on every machine with `pip install nvidia-nccl-cu13`"),
+        driver_(options.driver, "install NVIDIA's driver, or use --device cpu") {
     int device = 0;
     driver("cuInit", 0U);
     driver("cuDeviceGet", &device, 0);
@@ -83,15 +87,35 @@ class Nccl final : public Collective {
     nccl("ncclGroupStart");
     for (const auto& [tensor, owner] : tensors) enqueue(tensor, owner);
     nccl("ncclGroupEnd");
+    await_stream();
+  }
+
+  /// Waiting in the driver would last for ever once a link is cut, since NCCL's kernels then never end.
+  void await_stream() const {
+    using namespace std::chrono;
+    constexpr int kNotReady = 600;  // CUDA_ERROR_NOT_READY
+    const auto deadline = steady_clock::now() + duration<double>(most_seconds_);
+    while (driver_.call("cuStreamQuery", kStream) == kNotReady) {
+      int status = 0;
+      nccl("ncclCommGetAsyncError", communicator_, &status);
+      check_nccl("a collective", status);
+      if (steady_clock::now() > deadline)
+        throw std::runtime_error(
+            concat("the other trainers have not answered over NCCL for ", most_seconds_, " s"));
+      std::this_thread::sleep_for(50us);
+    }
     driver("cuStreamSynchronize", kStream);
   }
 
   void nccl(const char* function, auto... arguments) const {
-    if (const int status = nccl_.call(function, arguments...); status != 0) {
-      throw std::runtime_error(concat(function,
-                                      " failed: ", nccl_.call<const char*>("ncclGetErrorString", status),
-                                      "; NCCL_DEBUG=WARN says more"));
-    }
+    check_nccl(function, nccl_.call(function, arguments...));
+  }
+
+  void check_nccl(const char* what, int status) const {
+    if (status == 0) return;
+    throw std::runtime_error(concat(what, " failed: ", nccl_.call<const char*>("ncclGetErrorString", status),
+                                    " (", nccl_.call<const char*>("ncclGetLastError", communicator_),
+                                    "); NCCL_DEBUG=INFO says more"));
   }
 
   void driver(const char* function, auto... arguments) const {
@@ -100,6 +124,7 @@ class Nccl final : public Collective {
     }
   }
 
+  double most_seconds_;
   Library nccl_;
   Library driver_;
   /// Unlike ncclCommDestroy, it waits for no other rank.
@@ -110,9 +135,9 @@ class Nccl final : public Collective {
 
 }  // namespace
 
-std::unique_ptr<Collective> open_nccl(const std::string& library, Rank rank,
+std::unique_ptr<Collective> open_nccl(const NcclOptions& options, Rank rank,
                                       const std::function<void(NcclId&)>& agree) {
-  return std::make_unique<Nccl>(library, rank, agree);
+  return std::make_unique<Nccl>(options, rank, agree);
 }
 
 }  // namespace halfbyte

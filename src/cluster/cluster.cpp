@@ -2,6 +2,7 @@
 
 #include "checkpoint/run_state.h"
 #include "core/check.h"
+#include "settings/choice.h"
 
 namespace halfbyte {
 
@@ -52,7 +53,15 @@ void Cluster::check_opened(const Job& job) {
             rank,
             " have planned their memory differently, and only one keeps its gradients in BF16; set "
             "optimizer.lean_gradients to on");
+    // Hopper's kernels and their portable twins are one choice: they sum in the same order.
+    require((other.gpu_kernels == "fp4") == (opened_.gpu_kernels == "fp4"), "trainer 0 has the ",
+            opened_.gpu_kernels, " kernels, and trainer ", rank, " the ", other.gpu_kernels,
+            " ones, which round otherwise; set engine.gpu_kernels to portable");
   }
+  if (opened_.gpu_kernels.empty()) return;
+  Settings for_samplers = settings_;
+  for_samplers.engine.gpu_kernels = choose<GpuKernels>("engine.gpu_kernels", opened_.gpu_kernels);
+  spec_.settings = for_samplers.to_json();
 }
 
 void Cluster::publish(Job& job) {

@@ -30,6 +30,11 @@ class Cluster final : public Workers {
   /// Starts to write a Hugging Face folder, which is whole once the trainers are no longer busy.
   void start_saving_model(const std::filesystem::path& folder);
 
+  /// Whether `spec()` still waits for the trainers' choice of kernels, which the samplers are to follow.
+  bool awaits_kernels() const {
+    return settings_.engine.device == Device::kCuda && settings_.engine.gpu_kernels == GpuKernels::kAuto &&
+           opened_.gpu_kernels.empty();
+  }
   const WorkerSpec& spec() const { return spec_; }
   /// Once the trainers have opened: the first one's device and plan, and the state of them all.
   const outcome::Opened& opened() const { return opened_; }

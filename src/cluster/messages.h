@@ -135,8 +135,12 @@ struct Opened {
   std::string device{};
   MemoryPlan plan{};
   Index state_bytes = 0;
+  std::string gpu_kernels{};
+  std::vector<std::string> warnings{};
 
-  friend auto fields(Opened& self) { return std::tie(self.device, self.plan, self.state_bytes); }
+  friend auto fields(Opened& self) {
+    return std::tie(self.device, self.plan, self.state_bytes, self.gpu_kernels, self.warnings);
+  }
 };
 
 struct Saved {

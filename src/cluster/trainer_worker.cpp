@@ -56,7 +56,7 @@ void TrainerWorker::start(Task task) {
 
 std::unique_ptr<Collective> TrainerWorker::join_peers(Rank rank, Device device) {
   if (device != Device::kCuda) return std::make_unique<RelayCollective>(relay_, rank);
-  return open_nccl(nccl_library_, rank, [&](NcclId& id) {
+  return open_nccl({nccl_library_}, rank, [&](NcclId& id) {
     if (rank.index == 0) relay_.send({kOtherTrainers, encode(id)});
     relay_.end_round([&](const Relay::Incoming& blobs) {
       if (rank.index != 0) id = decode<NcclId>(blobs.at(0));
@@ -74,7 +74,8 @@ Outcome TrainerWorker::run(const task::Open& open) {
   trainer_ = std::make_unique<Trainer>(*engine_, spec.longest_prompt);
   reset_sender();
 
-  outcome::Opened opened{engine_->backend().description(), engine_->plan()};
+  outcome::Opened opened{engine_->backend().description(), engine_->plan(), 0, engine_->backend().kernels(),
+                         engine_->warnings()};
   for (const Arena::Buffer& buffer : engine_->optimizer().state())
     opened.state_bytes += buffer.tensor.bytes();
   return opened;

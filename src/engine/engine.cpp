@@ -7,8 +7,9 @@
 #include "checkpoint/model_folder.h"
 #include "checkpoint/run_state.h"
 #include "core/check.h"
-#include "engine/self_check.h"
+#include "engine/gpu_choice.h"
 #include "settings/checks.h"
+#include "settings/fields.h"
 
 namespace halfbyte {
 namespace {
@@ -16,12 +17,6 @@ namespace {
 Settings checked(Settings settings) {
   settings.check();
   return settings;
-}
-
-std::unique_ptr<Backend> open_checked_gpu(const BackendOptions& options) {
-  std::unique_ptr<Backend> backend = open_cuda_backend(options);
-  if (!gpu_is_proven() || options.kernels == "portable") self_check(*backend);
-  return backend;
 }
 
 }  // namespace
@@ -49,10 +44,13 @@ std::unique_ptr<Backend> open_device(const Settings& settings, BackendOptions op
                                      std::vector<std::string>& warnings) {
   const Device device = settings.engine.device;
   options.threads = settings.engine.threads;
-  if (device == Device::kCuda) return open_checked_gpu(options);
+  BackendOptions for_gpu = options;
+  if (options.kernels.empty() && settings.engine.gpu_kernels != GpuKernels::kAuto)
+    for_gpu.kernels = name_of(settings.engine.gpu_kernels);
+  if (device == Device::kCuda) return open_checked_gpu(for_gpu, warnings);
   if (device == Device::kAuto && settings.recipe.format != Format::kFp32 && gpu_is_present()) {
     try {
-      return open_checked_gpu(options);
+      return open_checked_gpu(for_gpu, warnings);
     } catch (const InputError& error) {
       warnings.push_back(concat("using the CPU, although there is a GPU: ", error.what()));
     }

@@ -154,7 +154,7 @@ class Attempt {
                           ? wanted_kv_
                           : std::clamp(share / kPageTokens * kPageTokens, least_kv(), wanted_kv_);
     list();
-    if (trains_ && is_gpu && engine.offload != Toggle::kOff) offload();
+    if (trains_ && has_host() && engine.offload != Toggle::kOff) offload();
   }
 
   Index device_room() const { return plan_.capacity.device_bytes - plan_.bytes(false); }
@@ -164,7 +164,7 @@ class Attempt {
   /// Whether the plan has all that would make the run faster.
   bool is_roomy() const {
     return plan_.kv_tokens == wanted_kv_ &&
-           plan_.bytes(true) == plan_.kv_tokens * (plan_.capacity.is_gpu ? route_bytes() : 0) &&
+           plan_.bytes(true) == plan_.kv_tokens * (has_host() ? route_bytes() : 0) &&
            (!trains_ || settings_.engine.recompute != Recompute::kAuto ||
             plan_.engine.recompute == Recompute::kNothing);
   }
@@ -194,7 +194,7 @@ class Attempt {
     suggest(!is_quantized(settings_.recipe.format), "use the nvfp4 recipe");
     suggest(engine.kv_tokens > 0, "lower engine.kv_tokens");
     if (trains_) {
-      suggest(plan_.capacity.is_gpu && engine.offload == Toggle::kOff, "allow engine.offload");
+      suggest(has_host() && engine.offload == Toggle::kOff, "allow engine.offload");
       suggest(allowed_leanness(settings_).back() != Leanness{true, true, true, true} ||
                   optimizer.leaner_gradients == Toggle::kOff,
               "leave the optimizer's lean settings on auto");
@@ -217,6 +217,9 @@ class Attempt {
   }
 
  private:
+  /// Whether the host's memory is another pool than the device's.
+  bool has_host() const { return plan_.capacity.is_gpu && !plan_.capacity.is_integrated; }
+
   void keep_activations(Index kept_free) {
     if (!trains_ || settings_.engine.recompute != Recompute::kAuto) return;
     for (const Recompute level : {Recompute::kNothing, Recompute::kInputs, Recompute::kLayers}) {
@@ -283,9 +286,7 @@ class Attempt {
   }
 
   /// What one more cached token takes of the device.
-  Index token_bytes() const {
-    return model_.cache.token_bytes() + (plan_.capacity.is_gpu ? 0 : route_bytes());
-  }
+  Index token_bytes() const { return model_.cache.token_bytes() + (has_host() ? 0 : route_bytes()); }
 
   /// The experts go first: they are the most bytes for each use.
   void offload() {
@@ -309,6 +310,7 @@ class Attempt {
   }
 
   void add(const std::string& name, std::string_view precision, Index bytes, bool is_on_host = false) {
+    is_on_host &= has_host();
     const auto same = std::ranges::find_if(plan_.lines, [&](const PlanLine& line) {
       return line.name == name && line.precision == precision && line.is_on_host == is_on_host;
     });
@@ -397,14 +399,18 @@ class Attempt {
 Capacity Capacity::of(const Backend& backend) {
   if (!backend.is_gpu()) return {false, backend.free_bytes(), 0};
   constexpr Index kContextBytes = kGib / 2;  // Already taken, and counted in every plan.
-  return {true, backend.free_bytes() + kContextBytes, open_cpu_backend({.threads = 1})->free_bytes()};
+  const Index host_bytes = open_cpu_backend({.threads = 1})->free_bytes();
+  // An integrated GPU's driver counts the page cache as taken, though the system would give it up.
+  if (backend.is_integrated()) return {true, host_bytes + kContextBytes, 0, true};
+  return {true, backend.free_bytes() + kContextBytes, host_bytes};
 }
 
 Capacity Capacity::within(const EngineSettings& settings) const {
   const auto cap = [](Index bytes, double gib) {
     return gib > 0 ? std::min(bytes, static_cast<Index>(gib * kGib)) : bytes;
   };
-  return {is_gpu, cap(device_bytes, settings.device_memory_gib), cap(host_bytes, settings.host_memory_gib)};
+  return {is_gpu, cap(device_bytes, settings.device_memory_gib), cap(host_bytes, settings.host_memory_gib),
+          is_integrated};
 }
 
 Index MemoryPlan::bytes(bool on_host) const {
@@ -416,7 +422,8 @@ Index MemoryPlan::bytes(bool on_host) const {
 MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose purpose, Capacity capacity,
                        int longest_prompt, std::optional<Rank> rank) {
   if (capacity.is_gpu) model.config.check_gpu_shapes();
-  capacity.host_bytes = std::max<Index>(capacity.host_bytes - kHostReserve, 0);
+  Index& host_pool = capacity.is_integrated ? capacity.device_bytes : capacity.host_bytes;
+  host_pool = std::max<Index>(host_pool - kHostReserve, 0);
   capacity = capacity.within(settings.engine);
   const Model trainer = purpose == Purpose::kTraining ? model.for_trainer() : model;
   const auto attempt = [&](const Headroom& headroom, Leanness leanness, bool shares) {

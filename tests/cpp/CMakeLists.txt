@@ -4,7 +4,10 @@ find_library(GTEST_ARCHIVE libgtest.a REQUIRED)
 find_library(GTEST_MAIN_ARCHIVE libgtest_main.a REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX /fakes/)
 add_executable(halfbyte_tests ${sources})
+add_library(halfbyte_fake_nccl MODULE fakes/nccl.cpp)
+add_dependencies(halfbyte_tests halfbyte_fake_nccl)
 target_include_directories(halfbyte_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR} ${GTEST_HEADERS})
 target_compile_definitions(halfbyte_tests PRIVATE HALFBYTE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(halfbyte_tests PRIVATE

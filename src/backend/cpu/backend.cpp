@@ -4,6 +4,10 @@
 
 #if defined(__aarch64__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #include "backend/cpu/host.h"
@@ -22,7 +26,33 @@ constexpr Index kLeastPieceBytes = Index{1} << 20;
 struct Family {
   const char* name;
   const Kernels* kernels;
+  bool is_listed = true;  ///< Otherwise it is for tests, and is opened only by name.
 };
+
+#if defined(__x86_64__)
+/// Linux lends the tiles only to a process that has asked, since they make each signal's frame larger.
+bool may_use_amx() {
+  constexpr unsigned kTilesAndBf16 = 1U << 24 | 1U << 22;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kTilesAndBf16) == kTilesAndBf16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
+/// Forward stays AVX-512's, because the tiles round otherwise than every other family does.
+template <Kernel<LinearBackward>* kBackward>
+const Kernels* avx512_with() {
+  static const Kernels kKernels = [] {
+    Kernels kernels = avx512::kKernels;
+    kernels.run_LinearBackward = kBackward;
+    return kernels;
+  }();
+  return &kKernels;
+}
+#endif
 
 /// Best first. The features are those that CMakeLists.txt compiles each family with.
 std::vector<Family> runnable_families() {
@@ -36,6 +66,9 @@ std::vector<Family> runnable_families() {
         // AMD's BF16 dot product does twice the work of an FMA in the same time, which Intel's does not.
         families.insert(__builtin_cpu_is("amd") ? families.begin() : families.end(),
                         {"avx512_bf16", &avx512_bf16::kKernels});
+        static const bool kHasAmx = may_use_amx();
+        if (kHasAmx) families.insert(families.begin(), {"amx", avx512_with<avx512_bf16::run_on_tiles>()});
+        families.push_back({"amx_emulated", avx512_with<avx512_bf16::run_on_emulated_tiles>(), false});
       }
     }
     families.push_back({"avx2", &avx2::kKernels});
@@ -110,7 +143,9 @@ class CpuBackend final : public Backend {
 
 std::vector<std::string> cpu_kernel_families() {
   std::vector<std::string> names;
-  for (const cpu::Family& family : cpu::runnable_families()) names.emplace_back(family.name);
+  for (const cpu::Family& family : cpu::runnable_families()) {
+    if (family.is_listed) names.emplace_back(family.name);
+  }
   return names;
 }
 
@@ -123,7 +158,7 @@ std::unique_ptr<Backend> open_cpu_backend(const BackendOptions& options) {
     if (options.kernels.empty() || options.kernels == family.name) {
       return std::make_unique<cpu::CpuBackend>(family, threads, options.poison);
     }
-    choices += concat(choices.empty() ? "" : ", ", '"', family.name, '"');
+    if (family.is_listed) choices += concat(choices.empty() ? "" : ", ", '"', family.name, '"');
   }
   refuse("this CPU cannot run the \"", options.kernels, "\" kernels; use one of ", choices);
 }

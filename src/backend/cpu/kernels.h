@@ -24,4 +24,10 @@ namespace avx512_bf16 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
 // clang-format on
 
+namespace avx512_bf16 {
+/// With its products on AMX, or on that unit's emulated twin.
+Kernel<LinearBackward> run_on_tiles;
+Kernel<LinearBackward> run_on_emulated_tiles;
+}  // namespace avx512_bf16
+
 }  // namespace halfbyte::cpu

@@ -9,14 +9,12 @@
 namespace halfbyte::simulator {
 namespace {
 
-constexpr double kGib = 1 << 30;
 constexpr Index kEndless = Index{1} << 56;
 
 Capacity capacity_of(const Scenario& scenario) {
-  const double cap = scenario.settings.engine.device_memory_gib;
-  const double own = Card::named(scenario.setup.card).memory_gib;
-  return {true, static_cast<Index>((cap > 0 ? std::min(cap, own) : own) * kGib),
-          static_cast<Index>(scenario.setup.host_gib * kGib)};
+  return Card::named(scenario.setup.card)
+      .capacity(scenario.setup.host_gib)
+      .within({.device_memory_gib = scenario.settings.engine.device_memory_gib});
 }
 
 Index state_bytes(const Model& model, const StateLayout& layout) {

@@ -133,6 +133,11 @@ TEST_P(LinearTest, ManyRowsBackward) {
   check_backward(device(), linear_modes(device())[0], {{1700}, 24, 48});
 }
 
+/// The sum that gives d_x takes several slabs, and ends within one.
+TEST_P(LinearTest, ManyOutputsBackward) {
+  check_backward(device(), linear_modes(device())[1], {{35}, 1100, 48});
+}
+
 TEST_P(LinearTest, SubnormalBlockScales) {
   const LinearMode mode = linear_modes(device())[1];
   // Each operand's largest block meets zeros in the other, so the small blocks alone make the result.
@@ -161,6 +166,8 @@ TEST_P(LinearTest, PoisonedScratchChangesNoBit) {
 }
 
 HB_ON_EVERY_DEVICE(LinearTest);
+INSTANTIATE_TEST_SUITE_P(Twin, LinearTest, testing::Values("amx_emulated"),
+                         [](const auto& device) { return device.param; });
 
 }  // namespace
 }  // namespace halfbyte::test

@@ -42,13 +42,14 @@ void for_elements(const Tensor& tensor, std::vector<std::byte>& bytes, Host& val
 
 std::vector<std::string> device_names() {
   std::vector<std::string> names = cpu_kernel_families();
-  names.insert(names.end(), {"cuda", "cuda_portable"});
+  names.insert(names.end(), {"cuda", "cuda_portable", "cuda_fp4_emulated"});
   return names;
 }
 
 std::unique_ptr<Backend> open_device(const std::string& name, int threads, bool poison) {
   if (!name.starts_with("cuda")) return open_cpu_backend({threads, name, poison});
-  return open_cuda_backend({.kernels = name == "cuda" ? "" : "portable", .poison = poison});
+  const char* kernels = name == "cuda" ? "" : name == "cuda_portable" ? "portable" : "fp4-emulated";
+  return open_cuda_backend({.kernels = kernels, .poison = poison});
 }
 
 Device::~Device() {
@@ -169,6 +170,7 @@ void DeviceTest::SetUp() {
   try {
     device_ = std::make_unique<Device>(open_device(GetParam()));
   } catch (const InputError& error) {
+    if (GetParam() == "amx_emulated") GTEST_SKIP() << error.what();
     const char* required = std::getenv("HALFBYTE_REQUIRE_GPU");  // NOLINT(concurrency-mt-unsafe)
     if (!GetParam().starts_with("cuda") || (required != nullptr && std::string_view(required) == "1")) throw;
     GTEST_SKIP() << "no usable GPU; HALFBYTE_REQUIRE_GPU=1 says why";

@@ -20,7 +20,7 @@
 
 namespace halfbyte::test {
 
-/// Each kernel family that this CPU can run, then "cuda" and "cuda_portable".
+/// Each kernel family that this CPU can run, then "cuda", "cuda_portable" and "cuda_fp4_emulated".
 std::vector<std::string> device_names();
 
 std::unique_ptr<Backend> open_device(const std::string& name, int threads = 0, bool poison = true);

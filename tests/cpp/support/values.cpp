@@ -103,6 +103,12 @@ Values Values::transposed() const {
   return result;
 }
 
+Values Values::reversed(Index run) const {
+  Values result(rows, cols);
+  for (Index first = 0; first < cols; first += run) result.paste(0, cols - run - first, columns(first, run));
+  return result;
+}
+
 Values Values::rounded(DType dtype) const {
   Values result = *this;
   for (double& value : result.data) {

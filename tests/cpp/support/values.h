@@ -31,6 +31,8 @@ struct Values {
   /// Overwrites the block whose corner is (row, col).
   void paste(Index row, Index col, const Values& block);
   Values transposed() const;
+  /// With each row's runs of `run` columns in the opposite order.
+  Values reversed(Index run) const;
   /// To the precision of F32 or BF16.
   Values rounded(DType dtype) const;
   double rms() const;

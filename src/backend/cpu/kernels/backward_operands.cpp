@@ -44,14 +44,26 @@ void interleave_rows(Tensor from, float* to) {
   }
 }
 
+/// Makes each column of a BF16 tensor a row of pairs, padded with zeros to `kTileDepth` values.
+void transpose_in_pairs(const Tensor& from, float* to) {
+  alignas(64) float pairs[kTileDepth / 2 * kStripRows];
+  for (Index first = 0; first < from.rows; first += kTileDepth) {
+    const Index rows = lesser(kTileDepth, from.rows - first);
+    if (rows < kTileDepth || from.cols % kPanel != 0) clear(pairs, kTileDepth / 2 * kStripRows);
+    interleave_rows(from.slice(first, rows), pairs);
+    transpose(pairs, kStripRows, kTileDepth / 2, padded(from.cols), to + first / 2, kLeftStride);
+  }
+}
+
 }  // namespace
 
 BackwardOperands::BackwardOperands(const LinearBackward& op, Index first_input, Index inputs,
-                                   Scratch& scratch)
+                                   TileProduct* on_tiles, Scratch& scratch)
     : op_(op),
       first_input_(first_input),
       inputs_(inputs),
       in_pairs_(kHasPairDot && op.d_y.dtype == DType::kBf16),
+      on_tiles_(in_pairs_ ? on_tiles : nullptr),
       left_(scratch.take<float>(kStripRows * kLeftStride)),
       right_(scratch.take<float>(round_up(inputs, kTile) / kPanel * kSlabPanelStride)),
       rows_(scratch.take<float>(2 * padded(inputs))),
@@ -134,6 +146,7 @@ void BackwardOperands::look_up_tile(Index expert, Index panel, Index tile, float
 #endif
 
 void BackwardOperands::take_weights(Index expert, Index first, Index depth) {
+  if (on_tiles_) depth = round_up(depth, kTileDepth);  // A matrix's own padding is zeros.
   for (Index output = 0; output < depth; output += kPanel) {
     for (Index input = 0; input < inputs_; input += kTile) {
       float* to = right_ + input / kPanel * kSlabPanelStride + (in_pairs_ ? output / 2 : output) * kPanel;
@@ -178,6 +191,10 @@ void BackwardOperands::take_inputs(Index first, Index depth) {
     for (Index i = 0; i < width; i += kPanel, to += kSlabPanelStride)
       store(to, as_floats(pair_of(load(rows_ + i), load(rows_ + width + i))));
   }
+  if (!on_tiles_) return;
+  const Index pairs = ceil_div(depth, 2);
+  for (Index panel = 0; panel < width / kPanel; ++panel)
+    clear(right_ + panel * kSlabPanelStride + pairs * kPanel, (padded(pairs) - pairs) * kPanel);
 }
 
 void BackwardOperands::multiply(const Tensor& d_y, float* sums, Index stride, bool resume) {
@@ -200,22 +217,28 @@ void BackwardOperands::multiply(const Tensor& d_y, float* sums, Index stride, bo
     prefetch_row(d_y, row + kLaterRow);
     pair_neighbours(d_y.row<std::uint16_t>(row), d_y.cols, left_ + row * kLeftStride);
   }
-  multiply_pairs(product);
+  on_tiles_ ? on_tiles_(product) : multiply_pairs(product);
 }
 
 void BackwardOperands::add_transposed(const Tensor& d_y, float* sums, Index stride) {
-  const Product product{.rows = d_y.cols,
-                        .cols = padded(inputs_),
-                        .depth = in_pairs_ ? round_up(d_y.rows, 2) : d_y.rows,
-                        .a = left_,
-                        .a_stride = 1,
-                        .a_step = kStripRows,
-                        .b = right_,
-                        .b_panel_stride = kSlabPanelStride,
-                        .c = sums,
-                        .c_stride = stride,
-                        .resume = true,
-                        .next = later_sums(sums, d_y.cols, padded(inputs_), stride)};
+  Product product{.rows = d_y.cols,
+                  .cols = padded(inputs_),
+                  .depth = in_pairs_ ? round_up(d_y.rows, 2) : d_y.rows,
+                  .a = left_,
+                  .a_stride = 1,
+                  .a_step = kStripRows,
+                  .b = right_,
+                  .b_panel_stride = kSlabPanelStride,
+                  .c = sums,
+                  .c_stride = stride,
+                  .resume = true,
+                  .next = later_sums(sums, d_y.cols, padded(inputs_), stride)};
+  if (on_tiles_) {
+    transpose_in_pairs(d_y, left_);
+    product.a_stride = kLeftStride;
+    product.a_step = 1;
+    return on_tiles_(product);
+  }
   in_pairs_ ? interleave_rows(d_y, left_) : read_rows(d_y, left_, kStripRows);
   in_pairs_ ? multiply_pairs(product) : HB_FAMILY::multiply(product);
 }

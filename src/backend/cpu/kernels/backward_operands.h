@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/backward_ops.h"
+#include "backend/cpu/kernels/product.h"
 #include "backend/cpu/kernels/rows.h"
 
 namespace halfbyte::cpu::HB_FAMILY {
@@ -12,7 +13,9 @@ inline constexpr Index kStripRows = 96;
 /// can multiply those, and floats otherwise. A `take` sets the right-hand operand, at most `slab()` deep.
 class BackwardOperands {
  public:
-  BackwardOperands(const LinearBackward& op, Index first_input, Index inputs, Scratch& scratch);
+  /// Pairs go through `on_tiles`, if there is one.
+  BackwardOperands(const LinearBackward& op, Index first_input, Index inputs, TileProduct* on_tiles,
+                   Scratch& scratch);
 
   Index slab() const;
 
@@ -36,6 +39,7 @@ class BackwardOperands {
   Index first_input_;
   Index inputs_;
   bool in_pairs_;
+  TileProduct* on_tiles_;
   float* left_;
   float* right_;  ///< A slab of each panel of inputs in turn.
   float* rows_;   ///< Two rows of x.

@@ -22,10 +22,11 @@ struct Range {
   Index count;
 };
 
-void input_gradient(const LinearBackward& op, const RowBlock& block, const Range& inputs, Scratch& scratch) {
+void input_gradient(const LinearBackward& op, const RowBlock& block, const Range& inputs,
+                    TileProduct* on_tiles, Scratch& scratch) {
   const Index width = padded(inputs.count);
   const Tensor d_x = columns(op.d_x, inputs.first, inputs.count).slice(block.first, block.rows);
-  BackwardOperands operands(op, inputs.first, inputs.count, scratch);
+  BackwardOperands operands(op, inputs.first, inputs.count, on_tiles, scratch);
   auto* sums = scratch.take<float>(block.rows * width);
   for (Index first = 0; first < op.weight.rows; first += operands.slab()) {
     const Index depth = lesser(operands.slab(), op.weight.rows - first);
@@ -43,11 +44,11 @@ void input_gradient(const LinearBackward& op, const RowBlock& block, const Range
 }
 
 void weight_gradient(const LinearBackward& op, const RowBlock& all, const Range& outputs, const Range& inputs,
-                     Scratch& scratch) {
+                     TileProduct* on_tiles, Scratch& scratch) {
   const Index width = padded(inputs.count);
   const Tensor d_weight = columns(op.d_weight, inputs.first, inputs.count)
                               .slice(all.expert * op.weight.rows + outputs.first, outputs.count);
-  BackwardOperands operands(op, inputs.first, inputs.count, scratch);
+  BackwardOperands operands(op, inputs.first, inputs.count, on_tiles, scratch);
   // A product writes whole panels, so a ragged block goes through a copy.
   const bool is_ragged = width != inputs.count;
   const Tensor sums =
@@ -80,10 +81,7 @@ void bias_gradient(Workers& workers, const LinearBackward& op) {
   sums.add_to(op.d_bias);
 }
 
-}  // namespace
-
-void run(Workers& workers, const LinearBackward& op) {
-  if (op.d_weight.dtype != DType::kF32) return narrow_linear_backward(workers, run, op);
+void wide_backward(Workers& workers, const LinearBackward& op, TileProduct* on_tiles) {
   const Matrix& weight = op.weight;
   const Index rows = op.d_y.rows;
   if (rows == 0) return;
@@ -110,11 +108,31 @@ void run(Workers& workers, const LinearBackward& op) {
   const Index weight_tasks = op.d_weight ? experts.size() * output_ranges * input_ranges : 0;
   workers.for_each(input_tasks + weight_tasks, cost, [&](Index task, Scratch& scratch) {
     const Range inputs(weight.cols, kTile, input_ranges, task % input_ranges);
-    if (task < input_tasks) return input_gradient(op, blocks[task / input_ranges], inputs, scratch);
+    if (task < input_tasks) return input_gradient(op, blocks[task / input_ranges], inputs, on_tiles, scratch);
     const Index index = (task - input_tasks) / input_ranges;
     const Range outputs(weight.rows, kStripRows / 2, output_ranges, index % output_ranges);
-    weight_gradient(op, experts[index / output_ranges], outputs, inputs, scratch);
+    weight_gradient(op, experts[index / output_ranges], outputs, inputs, on_tiles, scratch);
   });
 }
+
+template <TileProduct* kOnTiles>
+void any_backward(Workers& workers, const LinearBackward& op) {
+  if (op.d_weight.dtype != DType::kF32) return narrow_linear_backward(workers, any_backward<kOnTiles>, op);
+  wide_backward(workers, op, kOnTiles);
+}
+
+}  // namespace
+
+void run(Workers& workers, const LinearBackward& op) { any_backward<nullptr>(workers, op); }
+
+#ifdef HB_HAS_PAIR_DOT
+void run_on_tiles(Workers& workers, const LinearBackward& op) {
+  any_backward<multiply_on_tiles>(workers, op);
+}
+
+void run_on_emulated_tiles(Workers& workers, const LinearBackward& op) {
+  any_backward<multiply_on_emulated_tiles>(workers, op);
+}
+#endif
 
 }  // namespace halfbyte::cpu::HB_FAMILY

@@ -39,6 +39,16 @@ void multiply(const Product& product);
 /// likewise holds columns 2k and 2k + 1.
 void multiply_pairs(const Product& product);
 
+/// As `multiply_pairs`, on AMX or its emulated twin, and in another order of summing. `a_step` is 1, and
+/// `next` is unused. The depth is padded with zeros to `kTileDepth`, and a's rows with anything to a multiple
+/// of 32.
+using TileProduct = void(const Product& product);
+inline constexpr Index kTileDepth = 32;
+#ifdef HB_HAS_PAIR_DOT
+TileProduct multiply_on_tiles;
+TileProduct multiply_on_emulated_tiles;
+#endif
+
 /// The outputs of one `multiply_nvfp4`.
 inline constexpr Index kGroup = Matrix::kPadding;
 
