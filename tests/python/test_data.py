@@ -8,6 +8,7 @@ from decimal import Decimal
 from unittest.mock import ANY
 
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 from halfbyte._data import DataSettings, load_dataset, read_text
 from halfbyte._errors import InputError
+from halfbyte._text.answers import label_text
 
 PAIRS = [("Sum 1, 2; then stop", "3"), ('Zoë says "hi"\nand\u2028more', "18446744073709551617")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -58,6 +60,7 @@ FILES = {
     "spelled.json": json.dumps({"Testing": ROWS[:1], "Training": {"data": ROWS}}),
     "pretty.jsonl": json.dumps(ROWS[0]) + "\n" + json.dumps(ROWS[1], indent=1),
     "pandas.json": json.dumps({key: {i: row[key] for i, row in enumerate(ROWS)} for key in ROWS[0]}),
+    "split.json": json.dumps({"columns": list(ROWS[0]), "data": [list(row.values()) for row in ROWS]}),
     "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
     "titled.csv": "问题 🙂\n" + CSV.replace("@", ","),
     "commas.csv": CSV.replace("@", ","),
@@ -103,6 +106,7 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, save):
         ({"question": "x or y?", "choices": ["x", "y"], "answer": 1}, "x or y?\n\nA. x\nB. y", "B"),
         ({"question": "Q", "choices": "['1', '2']", "answer": "1"}, "Q\n\nA. 1\nB. 2", "1"),
         ({"question": "Q", "choices": ["1", "2"], "answer": 1}, "Q\n\nA. 1\nB. 2", "B"),
+        ({"question": "Q", "options": ["x", "y"], "answer": 2}, "Q\n\nA. x\nB. y", "B"),
         ({"question": "Q", "options": ["A)x", "B)y"], "answer": "A"}, "Q\n\nA. x\nB. y", "A"),
         ({"question": "Q", "options": {"A": "x", "B": "y"}, "answer": "y"}, "Q\n\nA. x\nB. y", "y"),
         ({"question": "Q", "choices": {"text": ["x"], "label": ["1"]}, "answerKey": "1"}, "Q\n\n1. x", "1"),
@@ -146,7 +150,48 @@ def test_a_split_column_keeps_held_out_rows_out():
         "other",
     ] and "2 rows left out" in training.notes[1]
     assert len(load_dataset(DataSettings(rows, split="all")).rows) == 4
-    assert len(load_dataset(DataSettings(rows[1:])).rows) == 3
+    held_out = load_dataset(DataSettings(rows[1:]))
+    assert len(held_out.rows) == 3 and '"Test" and "dev" are read' in held_out.notes[1]
+
+
+@pytest.mark.parametrize("mark", [{"split": "test"}, {"Set": "Test"}, {"extra_info": {"split": "val"}}])
+def test_held_out_rows_stay_out_where_only_they_are_marked(mark):
+    assert pairs(load_dataset(DataSettings([{"prompt": "a"}, {"prompt": "b", **mark}]))) == [("a", None)]
+
+
+@pytest.mark.parametrize(("train", "test"), [("mathTrain", "mathTest"), ("math_trn", "math_tst")])
+def test_a_folders_held_out_file_is_known_however_it_is_spelled(tmp_path, train, test):
+    for name in (train, test):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": name}))
+    assert pairs(load_dataset(DataSettings(tmp_path))) == [(train, None)]
+
+
+def test_columnar_files_go_by_several_endings(tmp_path):
+    labels = pyarrow.array([[0.1, 0.2]], pyarrow.list_(pyarrow.float32(), 2))
+    table = pyarrow.table({"prompt": ["a"], "label": labels})
+    pyarrow.feather.write_feather(table, tmp_path / "a.feather")
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet.gzip", compression="gzip")
+    for path in tmp_path.iterdir():
+        assert pairs(load_dataset(DataSettings(path))) == [("a", [0.1, 0.2])]
+
+
+def test_a_label_that_was_stored_as_bytes_is_compared_as_text():
+    assert label_text("½".encode()) == "½"
+
+
+def test_a_markdown_tables_rule_is_no_row(tmp_path):
+    assert pairs(load(tmp_path, "a.csv", "| question | answer |\n|:--|--:|\n| a | 1 |\n")) == [("a", "1")]
+
+
+def test_blank_prompts_are_reported():
+    notes = load_dataset(DataSettings(["a", " ", [{"role": "user", "content": ""}]])).notes
+    assert notes[1] == "2 rows with a blank prompt (first: row 2)"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_needs_no_mark_though_little_of_it_is_ascii(tmp_path, encoding):
+    prompt = "请你仔细思考之后再回答" * 500
+    assert pairs(load(tmp_path, "a.csv", f"题目\nprompt\n{prompt}\n".encode(encoding))) == [(prompt, None)]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow
+import pyarrow.compute
 import pyarrow.parquet
 from pyarrow import types
 
@@ -51,7 +52,7 @@ def _values(array: Any) -> list[Any]:
         names = [sys.intern(field.name) for field in kind]
         fields = zip(*map(_values, array.flatten()), strict=True)
         return _with_nulls(array, (dict(zip(names, values, strict=True)) for values in fields))
-    if types.is_list(kind) or types.is_large_list(kind):
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         return _with_nulls(array, _lists(array))
     if types.is_float32(kind) or types.is_float16(kind):  # Widened directly, 0.1 would read 0.10000000149.
         return _with_nulls(array, (float(str(value)) for value in array.to_numpy(zero_copy_only=False)))
@@ -73,7 +74,7 @@ def _with_nulls(array: Any, values: Iterable[Any]) -> list[Any]:
 
 def _lists(array: Any) -> Iterator[list[Any]]:
     items, start = _values(array.flatten()), 0
-    for length in (length or 0 for length in array.value_lengths().to_pylist()):
+    for length in (length or 0 for length in pyarrow.compute.list_value_length(array).to_pylist()):
         yield items[start : start + length]
         start += length
 

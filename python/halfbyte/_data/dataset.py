@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from halfbyte._data import columns
-from halfbyte._data.notes import counted, doubtful_labels, listed, repeats
+from halfbyte._data.notes import blank_prompts, counted, doubtful_labels, listed, repeats
 from halfbyte._data.row import Row
 from halfbyte._data.settings import DataSettings
 from halfbyte._data.shapes import Assembler, as_prompt, without_padding
@@ -19,6 +19,7 @@ from halfbyte._text.prompts import Prompt, is_token_ids
 # Those that hold a whole conversation, with its answer.
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 _COMPLETION_COLUMNS = ("completion", "response", "output", "solution", "answer", "target")
+_SPLIT_COLUMNS = ("split", "extra_info.split", "partition", "set")
 _TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
 
 
@@ -53,30 +54,28 @@ def load_dataset(
         others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
         notes.append(f"{sources[0][0]}{others}: {counted(sum(n for _, n in sources), 'row')}; {description}")
     doubts = repeats(rows)[:1] if with_completions else repeats(rows) + doubtful_labels(rows)
+    doubts += [] if default_prompt else blank_prompts(rows)
     return Dataset(rows, notes + remarks + doubts)
 
 
 def _own_split(table: Table, wanted: str, remarks: list[str]) -> Table:
-    """Leaves out the rows that a column "split" assigns to another split, if it assigns any to this one."""
-    first = table.records[0][1]
-    key = (
-        next((key for key in first if columns.fold(key) == "split"), None)
-        if isinstance(first, Mapping)
-        else None
-    )
-    if key is None or wanted == ALL:
-        return table
-    marks = [str(row.get(key)).strip() if isinstance(row, Mapping) else "" for _, row in table.records]
-    splits = {mark: split_called(mark) for mark in set(marks)}
+    """Leaves out the rows that a column assigns to another split, if any is this one's or has none."""
+    values = [row if isinstance(row, Mapping) else {} for _, row in table.records]
     own = split_called(wanted)
-    others = {mark for mark, split in splits.items() if split and split != own}
-    if not others or own is None or own not in splits.values():
+    column = own and columns.find_column(values, "", _SPLIT_COLUMNS, "", table.name)
+    if not column:
+        return table
+    marks = [str(columns.value_at(row, column)).strip() for row in values]
+    splits = {mark: split_called(mark) for mark in set(marks)}
+    if not (others := {mark for mark, split in splits.items() if split not in (None, own)}):
+        return table
+    mark = f'"{".".join(column)}" is {listed(sorted(others))}'
+    if own not in splits.values() and not splits.keys() & {"", "None"}:
+        remarks.append(f'{table.name}: none of its rows is "{wanted}", so those whose {mark} are read')
         return table
     kept = [record for record, mark in zip(table.records, marks, strict=True) if mark not in others]
-    remarks.append(
-        f'{table.name}: {counted(len(marks) - len(kept), "row")} left out, whose "{key}" is '
-        f'{listed(sorted(others))}; the split "{ALL}" keeps them'
-    )
+    left_out = counted(len(marks) - len(kept), "row")
+    remarks.append(f'{table.name}: {left_out} left out, whose {mark}; the split "{ALL}" keeps them')
     return replace(table, records=kept)
 
 
@@ -130,7 +129,7 @@ def _rows_of(
         except InputError as error:
             raise InputError(f"{row.origin}: {error}") from None
     if label_column and (lettered := assembler.with_letters(rows)):
-        rows, labels = lettered, f"{labels} (as the choices' letters, 0 being the first)"
+        rows, labels = lettered[0], f"{labels} (as the choices' letters, {lettered[1]} being the first)"
     if settings.prompt_suffix:
         rows = [with_suffix(row, settings.prompt_suffix) for row in rows]
     description = f"prompts from {listed(['.'.join(prompt_column), *assembler.used])}, {labels}"

@@ -57,6 +57,8 @@ def read_delimited(lines: list[str], name: str, settings: DataSettings) -> list[
             )
         if not any(cells) or cells[: len(names)] == names:
             continue  # An empty row, or the header again where two files were joined.
+        if header.delimiter == "|" and line == header.line + 1 and not "".join(cells).strip("-:"):
+            continue  # The rule under a Markdown table's header.
         if len(cells) < len(names) or any(cells[len(names) :]):
             raise InputError(
                 f"{name} line {line}: the header has {len(names)} cells and this line has {len(cells)}; "

@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from halfbyte._data.columns import is_blank
 from halfbyte._data.row import Row
 from halfbyte._text.answers import label_text
 
@@ -59,6 +60,11 @@ def repeats(rows: Sequence[Row]) -> list[str]:
     return notes
 
 
+def blank_prompts(rows: Sequence[Row]) -> list[str]:
+    blank = [row for row in rows if _is_blank(row.prompt)]
+    return [f"{counted(len(blank), 'row')} with a blank prompt (first: {blank[0].origin})"] if blank else []
+
+
 def doubtful_labels(rows: Sequence[Row]) -> list[str]:
     notes = []
     unlabelled = [row for row in rows if row.label is None]
@@ -80,6 +86,14 @@ def doubtful_labels(rows: Sequence[Row]) -> list[str]:
 def _digest(row: Row) -> bytes:
     """Stands for a prompt, of which a second copy would double the dataset's memory."""
     return hashlib.blake2b(repr(row.prompt).encode(), digest_size=16).digest()
+
+
+def _is_blank(prompt: Any) -> bool:
+    """A chat is, if none of its user's turns says anything."""
+    if isinstance(prompt[0], Mapping):
+        texts = [message["content"] for message in prompt if message["role"] == "user"]
+        return bool(texts) and all(map(is_blank, texts))
+    return is_blank(prompt)
 
 
 def _looks_rounded(label: Any) -> bool:

@@ -19,18 +19,22 @@ from halfbyte._text import open_text
 
 MAX_JSON_DEPTH = 64
 
+# A file by such a name is read when it is named, but a folder is not searched for one.
+_OTHER_ENDINGS = {".feather": ".arrow", ".pq": ".parquet", ".parq": ".parquet", ".parquet.gzip": ".parquet"}
+_UNREAD_ENDINGS = (".xls", ".xlsx", ".ods", ".zip", ".tar", ".tgz", ".pkl", ".pickle", ".pt", ".npy", ".npz")
+
 # Joining files leaves byte-order marks between rows, and DOS tools end a file with Ctrl-Z.
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
 
 
 def read_table(path: Path, name: str, settings: DataSettings) -> Table:
     """The rows of the file at `path`, which messages call `name`."""
-    ending = format_of(name)
+    ending = format_of(name) or next((f for e, f in _OTHER_ENDINGS.items() if name.lower().endswith(e)), None)
     if ending in (".parquet", ".arrow"):
         from halfbyte._data.arrow import read_columnar
 
         return Table(name, numbered(read_columnar(path, name, ending), name), is_columnar=True)
-    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".zip", ".tar", ".tgz"):
+    if path.suffix.lower() in _UNREAD_ENDINGS:
         raise InputError(f"{name}: cannot read {path.suffix} files; save it as Parquet, JSON Lines or CSV")
     with open_text(path) as text:
         head = [text.readline()]
@@ -125,6 +129,15 @@ def _rows_of_document(
     own = [key for key in splits if split_called(key) == split_called(settings.split)]
     if len(splits) > 1 and len(own) == 1:
         return _rows_of_document(document[own[0]], name, settings, ending)
+
+    # As pandas saves with orient="split".
+    names, rows = document.get("columns"), document.get("data")
+    if (
+        isinstance(names, list)
+        and isinstance(rows, list)
+        and all(isinstance(row, list) and len(row) == len(names) for row in rows)
+    ):
+        return [dict(zip(map(str, names), row, strict=True)) for row in rows]
 
     # {"data": [rows]}
     lists = {k: v for k, v in document.items() if isinstance(v, list) and v and isinstance(v[0], dict)}

@@ -66,22 +66,23 @@ class Assembler:
             prompt = opening + ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         return row if prompt == row.prompt else replace(row, prompt=checked_prompt(prompt))
 
-    def with_letters(self, rows: Sequence[Row]) -> list[Row] | None:
-        """Where labels count the choices from 0, as MMLU's do, the rows with their letters instead."""
+    def with_letters(self, rows: Sequence[Row]) -> tuple[list[Row], int] | None:
+        """Where labels count the choices, as MMLU's do: the rows with letters, and the first number."""
         if not self.used.keys() & {*self._choices, *self._lettered.values()}:
             return None
         choices = [self._choices_of(row) for row in rows]
         if all(row.label in own.values() for row, own in zip(rows, choices, strict=True)):
             return None  # They are the choices themselves.
-        letters = [
-            {str(index): letter for index, letter in enumerate(own) if not letter.isdecimal()}.get(
-                str(row.label)
-            )
-            for row, own in zip(rows, choices, strict=True)
-        ]
-        if any(letter is None and row.label is not None for row, letter in zip(rows, letters, strict=True)):
-            return None
-        return [replace(row, label=letter) for row, letter in zip(rows, letters, strict=True)]
+        for first in (0, 1):
+            letters = [
+                {str(n): letter for n, letter in enumerate(own, first) if not letter.isdecimal()}.get(
+                    str(row.label)
+                )
+                for row, own in zip(rows, choices, strict=True)
+            ]
+            if all(letter or row.label is None for row, letter in zip(rows, letters, strict=True)):
+                return [replace(row, label=letter) for row, letter in zip(rows, letters, strict=True)], first
+        return None
 
     def _texts(self, row: Row, columns: Sequence[str]) -> list[str]:
         texts = []

@@ -15,9 +15,9 @@ ALL = "all"
 
 # The words of `datasets`, and some more by which people mark what is held out.
 _KEYWORDS = {
-    "train": "train|training",
+    "train": "train|training|trn",
     "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation|held[-_ ]?out|hold[-_ ]?out",
+    "test": "test|testing|tst|eval|evaluation|held[-_ ]?out|hold[-_ ]?out",
 }
 _WORDS = {
     split: re.compile(rf"(?<![a-z])(?:{words})(?:s|set|data)?(?![a-z])", re.IGNORECASE)
@@ -38,6 +38,7 @@ def splits_of(path: str) -> set[str]:
     """The usual splits that a path names. A part that is nothing but a split's name outranks the others."""
     parts = [*PurePosixPath(path).parent.parts, stem_of(path)]
     exact = {split for part in parts if (split := split_called(re.sub(r"(-of-|[\W\d_])+$", "", part)))}
+    parts += [re.sub(r"(?<=[a-z])(?=[A-Z])", "_", part) for part in parts]  # As in "mathTest".
     return exact or {split for split, words in _WORDS.items() if any(map(words.search, parts))}
 
 

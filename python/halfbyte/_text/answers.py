@@ -105,7 +105,8 @@ def label_text(label: Any) -> str:
     """A label as text, with every digit of a number and no exponent."""
     if isinstance(label, float | Decimal) and abs(Decimal(str(label)).adjusted()) < 1000:
         return format(Decimal(str(label)), "f")
-    return str(label).strip()
+    # Older writers of Parquet store text as bytes.
+    return (label.decode(errors="replace") if isinstance(label, bytes) else str(label)).strip()
 
 
 def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:

@@ -23,6 +23,8 @@ def _open_zstd(file: Any) -> Any:
 
 # Older code pages can only be guessed at, so a file in one is refused.
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Few, so that a header or a first key still shows UTF-16 where the rest has no ASCII.
+_HEAD_BYTES = 256
 
 COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
@@ -78,7 +80,12 @@ def _open(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     with open(path, "rb") as file:
         head = file.peek(8)
         data = next((unpack(file) for mark, unpack in _DECOMPRESSORS.items() if head.startswith(mark)), file)
-        found = chardet.detect(data.peek(4096), include_encodings=_UNICODE, no_match_encoding="utf-8")
+        found = chardet.detect(
+            data.peek(_HEAD_BYTES),
+            max_bytes=_HEAD_BYTES,
+            include_encodings=_UNICODE,
+            no_match_encoding="utf-8",
+        )
         with io.TextIOWrapper(data, found["encoding"] or "utf-8") as text:
             yield text
 
