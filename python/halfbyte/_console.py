@@ -93,9 +93,19 @@ def diverted_output() -> Iterator[None]:
         os.close(kept)
 
 
+def _replace_closed_streams() -> None:
+    """A daemon may be started without them. The next file to be opened would then get what is printed."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            nowhere = open(os.devnull, "r+")  # noqa: SIM115
+            os.set_inheritable(nowhere.fileno(), True)
+            setattr(sys, name, nowhere)
+
+
 @contextmanager
 def printed_logs() -> Iterator[None]:
     """Prints notes and warnings, unless the program has set up logging of its own."""
+    _replace_closed_streams()
     if _log.hasHandlers():
         yield
         return

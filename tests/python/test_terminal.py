@@ -3,11 +3,12 @@
 import io
 import json
 import re
+import subprocess
 import sys
 
 import pytest
 from commands import command
-from support import PROMPTS, SMALL_FLAGS, write_rows
+from support import PROMPTS, SMALL_FLAGS, read_rows, write_rows
 
 from halfbyte import _console
 
@@ -33,6 +34,16 @@ def test_what_an_environment_prints_goes_to_standard_error(tiny_model, tmp_path,
     result = command(tmp_path, *flags, *inputs, "--environment=chatty.py:Chatty", "--json")
     assert json.loads(result.stdout)["format_version"] == 1
     assert all(words in result.stderr for words in ("loading", "from a child", "stepping"))
+
+
+def test_a_run_needs_no_standard_streams(tiny_model, tmp_path):
+    (tmp_path / "chatty.py").write_text(CHATTY)
+    arguments = ["--model", tiny_model, "--data", write_rows(tmp_path / "data.jsonl", PROMPTS), *SMALL_FLAGS]
+    closing = ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", sys.executable, "-m", "halfbyte", "train"]
+    subprocess.run(
+        [*closing, *arguments, "--environment=chatty.py:Chatty", "--out=run"], cwd=tmp_path, check=True
+    )
+    assert len(read_rows(tmp_path / "run" / "metrics.jsonl")) == 4
 
 
 def test_no_escape_code_reaches_the_terminal(tiny_model, tmp_path, shared):
