@@ -1,9 +1,12 @@
 # The one target that depends on the Python version.
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
+if(SKBUILD_SABI_COMPONENT)  # Before Python 3.12, the stable ABI takes nanobind's split mode.
+  set(split_mode BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(_core ${split_mode} NB_SUPPRESS_WARNINGS ${sources})
 halfbyte_unite_folders(_core ${sources})
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(_core PRIVATE

@@ -21,8 +21,7 @@ target_link_libraries(halfbyte PRIVATE
   $<BUILD_INTERFACE:halfbyte_cpu> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> Threads::Threads ${CMAKE_DL_LIBS})
 
 # The self-check of kernels that may bring their process down. The library looks for it beside itself.
-add_executable(halfbyte_check tools/check/main.cpp)
-target_link_libraries(halfbyte_check PRIVATE halfbyte)
 if(HALFBYTE_CUDA_ENABLED)
-  add_dependencies(halfbyte_cuda halfbyte_check)
+  add_executable(halfbyte_check tools/check/main.cpp)
+  target_link_libraries(halfbyte_check PRIVATE halfbyte)
 endif()

@@ -4,5 +4,5 @@ add_library(halfbyte_cuda MODULE ${sources})
 set_target_properties(halfbyte_cuda PROPERTIES
   CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden CXX_VISIBILITY_PRESET hidden)
 target_compile_options(halfbyte_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xcompiler=-ffp-contract=off>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:${HALFBYTE_CUDA_TARGETS};-Xfatbin=-compress-all;--fmad=false;--expt-relaxed-constexpr;-Xcompiler=-ffp-contract=off>")
 target_include_directories(halfbyte_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

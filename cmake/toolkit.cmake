@@ -1,0 +1,76 @@
+# Which cards to build for, and which nvcc can do it. Versions alone cannot say: a toolkit may lack a card, or clash
+# with the host's compiler or C library. So each candidate compiles probe.cu.
+
+# Numbers such as 90, with any suffix that was given, or "ptx".
+function(halfbyte_wanted_architectures result given)
+  if(given STREQUAL "all")
+    set(given 80 89 90 100 120 ptx)
+  elseif(NOT given)
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+      OUTPUT_VARIABLE lines RESULT_VARIABLE status ERROR_QUIET)
+    if(status EQUAL 0)
+      string(REGEX MATCHALL "[^\r\n]+" given "${lines}")
+      list(FILTER given INCLUDE REGEX "^([89]|[1-9][0-9])\\.[0-9]$")  # BF16 tensor cores start at 8.0.
+    endif()
+  endif()
+  string(REGEX MATCHALL "[^ ,;]+" given "${given}")
+  list(TRANSFORM given REPLACE "^sm_|\\." "")
+  foreach(architecture IN LISTS given)
+    if(NOT architecture MATCHES "^(([89]|[1-9][0-9])[0-9][af]?|ptx)$")
+      message(FATAL_ERROR "\"${architecture}\" is no architecture from 80 on; give such as \"90;120\", or \"all\"")
+    endif()
+  endforeach()
+  set(${result} ${given} PARENT_SCOPE)
+endfunction()
+
+# Without their suffixes, sm_90 would lack Hopper's instructions and sm_120 the FP4 ones.
+function(halfbyte_targets_of result architectures version)
+  list(TRANSFORM architectures REPLACE "^90$" "90a")
+  if(version VERSION_LESS 12.9)
+    list(TRANSFORM architectures REPLACE "^(12[01])f?$" "\\1a")
+  else()
+    list(TRANSFORM architectures REPLACE "^12[01]$" "120f")
+  endif()
+  list(REMOVE_DUPLICATES architectures)
+  set(${result}_TARGETS ${architectures} PARENT_SCOPE)
+  list(TRANSFORM architectures REPLACE "^([0-9]+[af]?)$" "-gencode=arch=compute_\\1,code=sm_\\1")
+  list(TRANSFORM architectures REPLACE "^ptx$" "-gencode=arch=compute_80,code=compute_80")
+  set(${result}_FLAGS ${architectures} PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to the first candidate that will do, with `result`_TARGETS and _FLAGS; or else sets `result`_FAULTS.
+function(halfbyte_find_toolkit result architectures candidates)
+  cmake_path(SET root NORMALIZE "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/..")
+  set(host ${CMAKE_CUDA_HOST_COMPILER} $ENV{CUDAHOSTCXX})
+  list(TRANSFORM host PREPEND -ccbin=)
+  separate_arguments(flags UNIX_COMMAND "$ENV{CUDAFLAGS} ${CMAKE_CUDA_FLAGS}")
+  set(faults "")
+  foreach(candidate IN LISTS candidates)
+    unset(found)
+    find_program(found ${candidate} PATHS ENV PATH NO_DEFAULT_PATH NO_CACHE)
+    if(NOT found)
+      continue()
+    endif()
+    execute_process(COMMAND ${found} --version OUTPUT_VARIABLE said ERROR_QUIET)
+    string(REGEX MATCH "release ([0-9.]+)" said "${said}")
+    set(version "${CMAKE_MATCH_1}")
+    halfbyte_targets_of(own "${architectures}" "${version}")
+    execute_process(COMMAND ${found} -std=c++20 --expt-relaxed-constexpr ${own_FLAGS} ${host} ${flags}
+      -I${root}/include -I${root}/src -c ${root}/cmake/probe.cu -o /dev/null
+      OUTPUT_VARIABLE said ERROR_VARIABLE said RESULT_VARIABLE status)
+    if(status EQUAL 0)
+      set(${result} ${found} PARENT_SCOPE)
+      set(${result}_TARGETS ${own_TARGETS} PARENT_SCOPE)
+      set(${result}_FLAGS ${own_FLAGS} PARENT_SCOPE)
+      return()
+    endif()
+    string(REGEX MATCH "[^\n]*(error|fatal)[^\n]*" said "${said}")
+    string(APPEND faults "\n  ${found} (CUDA ${version}): ${said}")
+  endforeach()
+  list(JOIN architectures ", " architectures)
+  set(${result} "" PARENT_SCOPE)
+  string(CONCAT faults "No nvcc here can build the CUDA back end for ${architectures}. It takes CUDA 12.4 or later: "
+    "12.9 for Blackwell, and 13.2 with glibc 2.42 or later. Given a driver of version 580 or later, pip fetches one."
+    "${faults}")
+  set(${result}_FAULTS "${faults}" PARENT_SCOPE)
+endfunction()
