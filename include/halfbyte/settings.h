@@ -53,6 +53,8 @@ struct Recipe {
   /// the model's shape calls for.
   int calibration_tokens = 0;
   KvFormat kv_format = KvFormat::kBf16;
+  /// Shell patterns for linear modules in MXFP8, whatever else a quantized recipe would make of them.
+  std::vector<std::string> eight_bit{};
 };
 
 struct SamplingSettings {
@@ -118,6 +120,9 @@ struct Algorithm {
   bool mask_truncated = false;  ///< Leaves responses that the length limit cut out of the loss.
   int updates_per_batch = 1;
   bool replay_routes = false;  ///< Trains with the experts that the sampler chose.
+  /// Gives a stale token the gradient of the policy that drew it, in place of an importance weight. kAuto
+  /// does so under 4-bit activations, where that weight is mostly rounding noise.
+  Toggle delayed_gradient = Toggle::kAuto;
 };
 
 enum class KvOnUpdate : std::uint8_t { kKeep, kRecompute };
@@ -163,6 +168,17 @@ struct EngineSettings {
   GpuKernels gpu_kernels = GpuKernels::kAuto;
 };
 
+/// Low-rank adapters (Hu et al.), which train while every other weight is frozen.
+struct LoraSettings {
+  bool is_on() const { return rank > 0 || !adapter.empty(); }
+
+  int rank = 0;       ///< 0 trains every weight, unless there is an `adapter`.
+  double alpha = 32;  ///< An adapter's output is multiplied by alpha / rank.
+  /// Shell patterns for the modules that get one. Empty for every linear but the routers and the head.
+  std::vector<std::string> targets{};
+  std::string adapter{};  ///< A folder to start from, which then decides all of the above.
+};
+
 struct Settings {
   /// Reads {"section": {"key": value}}: presets first, then the other keys. Refuses an unknown key, a wrong
   /// type or a value out of range.
@@ -177,6 +193,7 @@ struct Settings {
   Algorithm algorithm{};
   RlSettings rl{};
   EngineSettings engine{};
+  LoraSettings lora{};
 };
 
 }  // namespace halfbyte

@@ -97,7 +97,7 @@ inline Origin origin_of(const std::filesystem::path& folder, std::optional<std::
 
 inline Index count_parameters(const Model& model) {
   Index count = 0;
-  for (const Parameter& parameter : model.parameters.all) count += parameter.size();
+  for (const Parameter& parameter : model.parameters.base()) count += parameter.size();
   return count;
 }
 

@@ -10,7 +10,7 @@ void bind_machine(nb::module_& module) {
       [](const std::filesystem::path& folder, const Settings& settings, bool training, double device_gib,
          double host_gib, int longest_prompt, int trainers) {
         const Machine machine = machine_to_plan_for(
-            Model(read_model_config(folder), settings.recipe), settings,
+            Origin::in_folder(folder).model(settings), settings,
             training ? Purpose::kTraining : Purpose::kInference, {device_gib, host_gib}, longest_prompt,
             trainers > 0 ? std::optional(Rank{0, trainers}) : std::nullopt);
         return std::pair(machine.capacity, machine.is_stand_in);

@@ -38,7 +38,7 @@ namespace {
 
 nb::dict plan(const std::filesystem::path& folder, const Settings& settings, bool training,
               const Capacity& capacity, int longest_prompt, int trainers) {
-  const Model model(read_model_config(folder), settings.recipe);
+  const Model model = Origin::in_folder(folder).model(settings);
   nb::dict result =
       describe(plan_memory(model, settings, training ? Purpose::kTraining : Purpose::kInference, capacity,
                            longest_prompt, trainers > 0 ? std::optional(Rank{0, trainers}) : std::nullopt));

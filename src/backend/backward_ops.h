@@ -33,6 +33,7 @@ struct LinearBackward {
   Tensor d_weight{};      ///< [experts * outputs, inputs]: F32, or BF16 with stochastic rounding.
   Tensor d_bias{};
   RandomKey rounding{};
+  LowRank expand{};  ///< Added to d_x, as in `Linear`.
 };
 
 /// The backward of `AddNorm`'s norm. Its `gain` comes as `d_y`'s multiplier.

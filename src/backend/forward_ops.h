@@ -61,6 +61,17 @@ struct Linear {
   Matrix weight{};
   Tensor bias{};  ///< Optional.
   Tensor y{};     ///< [rows, outputs]: an activation, or F32.
+  /// Each factor's thin[r] * weight[expert of r] is added to its columns, after the scales and before y is
+  /// rounded.
+  LowRank expand{};
+};
+
+/// For each factor, thin[r] = multiplier * (its columns of x[source[r]]) * weight[expert of r]^T.
+struct Shrink {
+  Tensor x{};
+  Tensor source{};  ///< Optional, as is the next; see `Linear`.
+  Tensor offsets{};
+  LowRank factors{};
 };
 
 /// Normalizes each query and key head (if weights are given), rotates it (element i pairs with

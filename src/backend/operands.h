@@ -82,6 +82,27 @@ struct Dispatch {
   Tensor positions{};  ///< I32 [tokens, top_k], dense: the sorted row of each of a token's slots.
 };
 
+/// Thin matrices beside a wide one, each of which covers some of its columns: one factor of each of a
+/// linear's low-rank adapters. The tensors have the activations' type, and a rank is a multiple of
+/// `kRankMultiple`.
+struct LowRank {
+  static constexpr int kMostFactors = 4;
+  static constexpr int kRankMultiple = 8;
+
+  struct Factor {
+    Tensor weight{};       ///< [experts * rank, width], dense.
+    Tensor thin{};         ///< [rows, rank].
+    int first = 0;         ///< The first of the wide tensor's `width` columns.
+    float multiplier = 1;  ///< For `Shrink`.
+  };
+
+  HB_INLINE const Factor* begin() const { return factors; }
+  HB_INLINE const Factor* end() const { return factors + count; }
+
+  Factor factors[kMostFactors] = {};
+  int count = 0;
+};
+
 /// A sum that is yet to be formed, in FP32, from zero and in this order, for each token t:
 ///   sum over slots s of routed[positions[t, s]] * weights[t, s],  then  + direct[t] * direct_weight[t].
 /// Either half may be absent; an absent weight is 1. The whole is then multiplied by `multiplier`.

@@ -13,7 +13,7 @@
 // clang-format off
 #define HB_FOR_EACH_OP(X)                                                                               \
   X(Embed) X(RotaryFactors) X(AddNorm) X(QuantizeRows) X(Linear) X(RotateAndStore) X(Attention)         \
-  X(Route) X(SwiGlu) X(Head) X(CopyPage)                                                                \
+  X(Route) X(SwiGlu) X(Head) X(CopyPage) X(Shrink)                                                      \
   X(HeadBackward) X(LinearBackward) X(NormBackward) X(BranchBackward) X(SwiGluBackward)                 \
   X(RouteBackward) X(AttentionBackward) X(RotateBackward) X(ScatterAdd) X(Requantize)                   \
   X(Quantize) X(Pack) X(RoundToBf16) X(Unpack) X(ExportCodes) X(ImportCodes) X(FillNormal)              \

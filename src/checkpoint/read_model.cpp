@@ -92,7 +92,7 @@ FolderWeights::FolderWeights(const fs::path& folder, const Model& model) : origi
   for (const std::string& name : shard_names(folder)) open_shard(folder / name, model.config.names);
   if (model.config.tied_head) resolve_tied_head(model.config.names);
   std::set<const StoredTensor*> used;
-  for (const Parameter& parameter : model.parameters.all) {
+  for (const Parameter& parameter : model.parameters.base()) {
     for (Index expert = 0; expert < parameter.experts; ++expert) {
       for (std::size_t part = 0; part < parameter.parts.size(); ++part) {
         used.merge(claim(parameter, part, expert));

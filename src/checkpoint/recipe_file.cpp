@@ -7,17 +7,19 @@ namespace halfbyte {
 namespace {
 
 constexpr const char* kName = "halfbyte.json";
-/// Version 2 adds calibration and the KV cache's format. A recipe with neither is written as version 1.
+/// Version 2 adds calibration, the KV cache's format and 8-bit modules. A recipe with none is written as
+/// version 1.
 constexpr int kRecipeVersion = 2;
 
 }  // namespace
 
 void write_recipe_file(const std::filesystem::path& folder, const Recipe& recipe) {
-  const bool is_first = recipe.calibration_tokens == 0 && recipe.kv_format == KvFormat::kBf16;
+  const bool is_first =
+      recipe.calibration_tokens == 0 && recipe.kv_format == KvFormat::kBf16 && recipe.eight_bit.empty();
   Json document = {{"format_version", is_first ? 1 : kRecipeVersion},
                    {"recipe", Json::parse(Settings{.recipe = recipe}.to_json())["recipe"]}};
   if (is_first) {
-    for (const char* key : {"calibration_tokens", "kv_format"}) document["recipe"].erase(key);
+    for (const char* key : {"calibration_tokens", "kv_format", "eight_bit"}) document["recipe"].erase(key);
   }
   write_text(folder / kName, document.dump(2) + "\n");
 }

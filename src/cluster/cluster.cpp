@@ -9,7 +9,7 @@ namespace halfbyte {
 Cluster::Cluster(const WorkerSpec& spec, int trainers)
     : spec_(spec),
       settings_(Settings::from_json(spec.settings)),
-      model_(spec.model_config(), settings_.recipe),
+      model_(spec.origin().model(settings_)),
       samplers_(outbox_, model_.config, settings_.engine.max_sequences),
       trainers_(outbox_, trainers),
       next_worker_(trainers) {

@@ -7,7 +7,7 @@
 
 #include "checkpoint/rounding_file.h"
 #include "cluster/wire.h"
-#include "engine/plan.h"
+#include "engine/engine.h"
 #include "rl/workers.h"
 
 namespace halfbyte {
@@ -55,6 +55,8 @@ struct WorkerSpec {
     if (!rounding_folder.empty()) model.rounding = RoundingFile::in_folder(rounding_folder);
     return model;
   }
+
+  Origin origin() const { return {model_config(), folder, seed}; }
 
   friend auto fields(WorkerSpec& self) {
     return std::tie(self.settings, self.config, self.generation_config, self.folder, self.seed,

@@ -18,12 +18,13 @@ std::unique_ptr<Backend> open_settled_device(const Settings& settings) {
 RolloutWorker::RolloutWorker(const WorkerSpec& spec)
     : settings_(Settings::from_json(spec.settings)),
       backend_(open_settled_device(settings_)),
-      model_(spec.model_config(), settings_.recipe),
+      model_(spec.origin().model(settings_)),
       plan_(
           plan_memory(model_, settings_, Purpose::kInference, Capacity::of(*backend_), spec.longest_prompt)),
       weights_(*backend_, model_, false),
       receiver_(*backend_, model_, weights_),
       sampler_(*backend_, model_, weights_, plan_.engine, plan_.kv_room) {
+  if (model_.has_adapters()) weights_.load_frozen(*spec.origin().open(model_));
   if (spec.vocabulary > 0) sampler_.set_vocabulary(spec.vocabulary, spec.end_tokens);
   sampler_.set_token_texts(spec.token_texts);
   if (settings_.algorithm.replay_routes) sampler_.record_routes();

@@ -69,8 +69,8 @@ Outcome TrainerWorker::run(const task::Open& open) {
   Settings settings = Settings::from_json(spec.settings);
   settings.rl.sync_every = 1;  // The rollout workers hold the lagging weights, so the engine needs no copy.
   peers_ = join_peers(open.rank, settings.engine.device);
-  engine_ = std::make_unique<Engine>(Origin{spec.model_config(), spec.folder, spec.seed}, settings,
-                                     Purpose::kTraining, BackendOptions{}, spec.longest_prompt, peers_.get());
+  engine_ = std::make_unique<Engine>(spec.origin(), settings, Purpose::kTraining, BackendOptions{},
+                                     spec.longest_prompt, peers_.get());
   trainer_ = std::make_unique<Trainer>(*engine_, spec.longest_prompt);
   reset_sender();
 

@@ -36,6 +36,7 @@ struct Patch {
 std::vector<Segment> segments_of(const Model& model, const Weights& weights) {
   std::vector<Segment> segments;
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
+    if (!model.parameters[id].is_trainable) continue;
     for (const Tensor& tensor : weights.storage(id, false)) {
       for (Index first = 0; first < tensor.bytes(); first += kSegmentBytes) {
         segments.push_back(

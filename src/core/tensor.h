@@ -40,6 +40,12 @@ struct Tensor {
   HB_INLINE Tensor top(Index count) const { return slice(0, count); }
 };
 
+/// Columns [first, first + count) of a tensor.
+HB_INLINE Tensor columns(const Tensor& tensor, Index first, Index count) {
+  return {static_cast<std::byte*>(tensor.data) + first * size_of(tensor.dtype), tensor.dtype, tensor.rows,
+          count, tensor.stride};
+}
+
 /// A view whose rows follow one another with no gap.
 HB_INLINE Tensor dense(void* data, DType dtype, Index rows, Index cols) {
   return {data, dtype, rows, cols, cols};

@@ -8,6 +8,7 @@
 #include "checkpoint/run_state.h"
 #include "core/check.h"
 #include "engine/gpu_choice.h"
+#include "model/adapters.h"
 #include "settings/checks.h"
 #include "settings/fields.h"
 
@@ -40,6 +41,16 @@ std::unique_ptr<WeightSource> Origin::open(const Model& model) const {
   return std::make_unique<FolderWeights>(folder, model);
 }
 
+Model Origin::model(const Settings& settings) const {
+  return {config, settings.recipe, new_adapters(config, settings.lora)};
+}
+
+std::unique_ptr<WeightSource> Origin::open(const Model& model, const Settings& settings) const {
+  if (!model.has_adapters()) return open(model);
+  return std::make_unique<AdaptedWeights>(open(model),
+                                          std::make_unique<NewAdapters>(model.parameters, settings.rl.seed));
+}
+
 std::unique_ptr<Backend> open_device(const Settings& settings, BackendOptions options,
                                      std::vector<std::string>& warnings) {
   const Device device = settings.engine.device;
@@ -68,21 +79,16 @@ Engine::Engine(const Origin& origin, const Settings& settings, Purpose purpose, 
                int longest_prompt, Collective* peers)
     : settings_(checked(settings)),
       backend_(open_device(settings, std::move(options), warnings_)),
-      model_(origin.config, settings.recipe),
+      model_(origin.model(settings)),
       trainer_model_(purpose == Purpose::kTraining && model_.trainer_differs()
                          ? std::optional(model_.for_trainer())
                          : std::nullopt),
-      source_(origin.open(model_)),
+      source_(origin.open(model_, settings)),
       plan_(plan_memory(model_, settings, purpose, Capacity::of(*backend_), longest_prompt,
                         peers ? std::optional(peers->rank()) : std::nullopt)),
       weights_(*backend_, trainer_model(), purpose == Purpose::kTraining),
-      lagging_(purpose == Purpose::kTraining && sampler_has_own_weights(model_, settings)
-                   ? std::make_unique<Weights>(*backend_, model_, false)
-                   : nullptr),
-      shared_(plan_.shared_bytes > 0
-                  ? std::make_unique<PhaseMemory>(
-                        *backend_, Gradients::measure(model_.parameters, plan_.state), plan_.shared_bytes)
-                  : nullptr),
+      lagging_(lagging_weights(purpose)),
+      shared_(load_frozen_and_share()),
       sampler_(*backend_, model_, lagging_ ? *lagging_ : weights_, plan_.engine, plan_.kv_room,
                shared_.get()) {
   if (purpose == Purpose::kTraining) {
@@ -92,11 +98,25 @@ Engine::Engine(const Origin& origin, const Settings& settings, Purpose purpose, 
     scorer_.emplace(*backend_, trainer_model(), weights_, plan_.engine, &optimizer_->gradients(),
                     shared_.get());
   } else {
-    weights_.load(*source_);
+    weights_.load_trainable(*source_);
     scorer_.emplace(*backend_, model_, weights_, plan_.engine);
   }
   source_.reset();
   sync_sampler(KvOnUpdate::kRecompute);
+}
+
+std::unique_ptr<Weights> Engine::lagging_weights(Purpose purpose) {
+  if (purpose != Purpose::kTraining || !sampler_has_own_weights(model_, settings_)) return nullptr;
+  return std::make_unique<Weights>(*backend_, model_, weights_);
+}
+
+/// In that order, since loading stages whole matrices in the room that the rest will take.
+std::unique_ptr<PhaseMemory> Engine::load_frozen_and_share() {
+  weights_.load_frozen(*source_);
+  if (lagging_) lagging_->load_frozen(*source_);
+  if (plan_.shared_bytes == 0) return nullptr;
+  return std::make_unique<PhaseMemory>(*backend_, Gradients::measure(model_.parameters, plan_.state),
+                                       plan_.shared_bytes);
 }
 
 Optimizer& Engine::optimizer() {

@@ -19,7 +19,12 @@ struct Origin {
   static Origin in_folder(const std::filesystem::path& folder);
   static Origin random(ModelConfig config, std::uint64_t seed);
 
+  /// Under these settings, with the adapters that they ask for.
+  Model model(const Settings& settings) const;
+  /// Its base, without any adapters.
   std::unique_ptr<WeightSource> open(const Model& model) const;
+  /// With them. `model` is what `settings` made, and must outlive the result.
+  std::unique_ptr<WeightSource> open(const Model& model, const Settings& settings) const;
 
   ModelConfig config;
   std::filesystem::path folder;  ///< Empty for random weights.
@@ -72,6 +77,9 @@ class Engine {
   const MemoryPlan& plan() const { return plan_; }
   Backend& backend() { return *backend_; }
   const Model& model() const { return model_; }
+  const Model& trainer_model() const { return trainer_model_ ? *trainer_model_ : model_; }
+  /// Null unless sampling and training take turns in one allocation.
+  PhaseMemory* shared_memory() { return shared_.get(); }
   /// The trainer's.
   const Weights& weights() const { return weights_; }
   Sampler& sampler() { return sampler_; }
@@ -79,7 +87,8 @@ class Engine {
   Optimizer& optimizer();
 
  private:
-  const Model& trainer_model() const { return trainer_model_ ? *trainer_model_ : model_; }
+  std::unique_ptr<Weights> lagging_weights(Purpose purpose);
+  std::unique_ptr<PhaseMemory> load_frozen_and_share();
 
   Settings settings_;
   std::vector<std::string> warnings_;

@@ -44,6 +44,8 @@ const char* class_of(const Parameter& parameter) {
       return parameter.experts > 1 ? "experts" : "MLPs";
     case Role::kSharedExpert:
       return "shared experts";
+    case Role::kAdapter:
+      return "adapters";
     case Role::kAttention:
       return "attention";
     case Role::kEmbedding:
@@ -56,6 +58,7 @@ const char* class_of(const Parameter& parameter) {
 
 Index published_bytes(const Parameter& parameter, Format format) {
   if (parameter.is_vector()) return parameter.cols * size_of(DType::kF32);
+  if (parameter.role == Role::kAdapter) return parameter.size() * bits_per_code(format) / 8;
   return Arena::measure([&](Arena& arena) {
     arena.take_matrix("", format, parameter.experts, parameter.rows, parameter.cols);
   });
@@ -125,7 +128,8 @@ class Attempt {
     if (rank) plan_.state.shard(model.parameters, *rank);
     // Drafts change which step draws a token. That shows in its bits only if the weights change between
     // steps, or if batch mates share a scale.
-    if (settings.rl.max_staleness > 0 || model.precision.activation_quantizer().scope == Scope::kTensor)
+    if (settings.rl.max_staleness > 0 ||
+        model.precision.activation_quantizer(settings.recipe.format).scope == Scope::kTensor)
       plan_.engine.draft_tokens = 0;
     const Index sequences =
         std::min<Index>(rollouts_ * (settings.rl.max_staleness + 1), settings.engine.max_sequences);
@@ -326,13 +330,14 @@ class Attempt {
     const bool is_gpu = plan_.capacity.is_gpu;
     const std::string_view plain = model_.precision.activation_type() == DType::kF32 ? "fp32" : "bf16";
     plan_.lines.clear();
+    Index spare = 0;
     for (ParameterId id = 0; id < table.size(); ++id) {
       const Format format = model_.precision.format(id);
       add(concat("weights: ", class_of(table[id])), name_of(format), published_bytes(table[id], format));
+      spare += table[id].is_trainable ? published_bytes(table[id], format) : 0;
     }
     add("room for publishing", "", Weights::measure_staging(model_));
-    add("weights that a reload reads into", "",
-        serves_ ? weight_bytes(model_) + Weights::measure_staging(model_) : 0);
+    add("weights that a reload reads into", "", serves_ ? spare + Weights::measure_staging(model_) : 0);
     if (trains_) list_training(plain);
     if (shares_) {
       list_shared(plain);
@@ -353,21 +358,26 @@ class Attempt {
       const Parameter& parameter = table[id];
       const Index unquantized = published_bytes(parameter, plain == "fp32" ? Format::kFp32 : Format::kBf16);
       add("weights for backward", plain, trainer_.precision.has_backward_copy(id) ? unquantized : 0);
-      add("weights of the KL reference", plain, has_reference() ? unquantized : 0);
+      const bool is_in_reference =
+          parameter.is_trainable && (!model_.has_adapters() || !settings_.lora.adapter.empty());
+      add("weights of the KL reference", plain, has_reference() && is_in_reference ? unquantized : 0);
       add(model_.trainer_differs() ? "weights of the trainer" : "weights of the lagging sampler", "",
-          has_two_copies ? published_bytes(parameter, trainer_.precision.format(id)) : 0);
+          has_two_copies && !can_borrow(model_, trainer_, id)
+              ? published_bytes(parameter, trainer_.precision.format(id))
+              : 0);
       const Leanness lean = plan_.state.leanness_of(parameter);
       const StateBytes bytes = measure_state(parameter, plan_.state);
-      const char* group = parameter.role == Role::kExpert ? class_of(parameter) : "the rest";
+      const char* group = parameter.role == Role::kExpert || parameter.role == Role::kAdapter
+                              ? class_of(parameter)
+                              : "the rest";
       add(concat("gradients: ", group),
           lean.int8_gradients ? "int8"
           : lean.gradients    ? "bf16"
                               : "fp32",
           bytes.gradient);
-      if (!plan_.state.owns(id)) continue;
+      if (!plan_.state.owns(id) || !parameter.is_trainable) continue;
       const Index rounding = Arena::measure([&](Arena& arena) {
-        if (parameter.is_calibrated && parameter.is_trainable)
-          take_rounding(arena, parameter, parameter.experts);
+        if (parameter.is_calibrated) take_rounding(arena, parameter, parameter.experts);
       });
       add("copy of what the samplers were last sent", "",
           samples_ ? 0 : published_bytes(parameter, model_.precision.format(id)), plan_.capacity.is_gpu);
@@ -378,7 +388,8 @@ class Attempt {
     }
     Arena unplaced;
     add("room for one gradient", "bf16", Gradients(unplaced, table.all, plan_.state).buffer_bytes);
-    add("trainer's activations", plain, scorer_bytes(true) + (has_reference() ? scorer_bytes(false) : 0));
+    add("trainer's activations", plain,
+        scorer_bytes(true) + (has_reference() && !shares_ ? scorer_bytes(false) : 0));
   }
 
   const Model& model_;
@@ -452,6 +463,11 @@ MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose pur
 
 bool sampler_has_own_weights(const Model& model, const Settings& settings) {
   return model.trainer_differs() || settings.rl.sync_every > 1;
+}
+
+Model reference_model(const Model& trainer, const Settings& settings) {
+  if (!trainer.has_adapters()) return Teacher::model_for(trainer.config, settings.recipe);
+  return settings.lora.adapter.empty() ? Model(trainer.config, trainer.precision.recipe()) : trainer;
 }
 
 Index weight_bytes(const Model& model, std::optional<int> only_layer) {

@@ -59,6 +59,9 @@ MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose pur
 /// In training: whether the sampler cannot read the trainer's, as it skips updates or has another format.
 bool sampler_has_own_weights(const Model& model, const Settings& settings);
 
+/// What the KL term measures against: the starting model unquantized, or under adapters the starting policy.
+Model reference_model(const Model& trainer, const Settings& settings);
+
 /// The size of a model's published weights, or of one layer's, as the sampler holds them.
 Index weight_bytes(const Model& model, std::optional<int> only_layer = {});
 

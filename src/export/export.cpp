@@ -78,7 +78,7 @@ std::vector<Drift> activation_drifts(Engine& engine, const Samples& samples,
     Recipe recipe = engine.settings().recipe;
     recipe.activation_scope = scope;
     recipe.four_over_six.enabled = false;
-    const Model model(engine.model().config, recipe);
+    const Model model = engine.model().under(recipe);
     Scorer scorer(engine.backend(), model, engine.weights(), engine.plan().engine);
     scorer.filter_inputs(std::move(filter));
     return samples.drift(serving, scorer);

@@ -28,6 +28,7 @@ std::string key_of(const Model& model, int layer) {
   }
   Recipe how = model.precision.recipe();  // Without the fields that choose what to quantize.
   how.keep.clear();
+  how.eight_bit.clear();
   how.keep_first_layers = how.keep_last_layers = 0;
   return key + (quantizes ? Settings{.recipe = how}.to_json() : std::string(name_of(how.kv_format)));
 }

@@ -94,9 +94,8 @@ class LayerLayout {
       return (model_.precision.quantizes_input(readers(ids).weight) || ...);
     };
     if (std::ranges::any_of(users_, wants_quantized)) {
-      result.quantized = {model_.precision.activation_quantizer(),
-                          activation(name + ".quantized", rows, cols),
-                          table(name + ".outer", DType::kF32, rows, 1)};
+      result.quantized = {
+          {}, activation(name + ".quantized", rows, cols), table(name + ".outer", DType::kF32, rows, 1)};
     }
     return result;
   }
@@ -114,6 +113,19 @@ class LayerLayout {
   std::string prefix_;
 };
 
+/// Room for the thin products of any one linear's adapters.
+Tensor take_low_rank(Arena& arena, const std::string& name, const Model& model, Index rows) {
+  const ParameterTable& table = model.parameters;
+  Index most = 0;
+  for (const Adapter& adapter : table.adapters) {
+    Index values = 0;
+    for (const Adapter& each : table.adapters_of(adapter.weight))
+      values += table[each.a].rows * table[each.a].active_experts;
+    most = std::max(most, values);
+  }
+  return most == 0 ? Tensor{} : arena.take(name, model.precision.activation_type(), rows, most);
+}
+
 }  // namespace
 
 Activations::Activations(Arena& arena, const Model& model, const Sizes& wanted) : sizes(wanted) {
@@ -125,6 +137,7 @@ Activations::Activations(Arena& arena, const Model& model, const Sizes& wanted) 
   }
   output = arena.take_rows("output", type, sizes.rows, config.hidden);
   normed = arena.take_rows("normed", type, sizes.rows, config.hidden);
+  low_rank = take_low_rank(arena, "low_rank", model, sizes.rows);
 
   LayerLayout common(arena, model, 0, config.depth(), "layer.");
   LayerActivations shared;
@@ -164,6 +177,7 @@ LayerGradients::LayerGradients(Arena& arena, const Model& model, Index rows) {
                           [](const LayerSpec& layer) { return layer.residual_multiplier != 1; })) {
     branch = take("branch", rows, config.hidden);
   }
+  low_rank = take_low_rank(arena, "gradient.low_rank", model, rows);
   attended = take("attended", rows, config.attention_shape().query_width());
   qkv = take("qkv", rows, config.attention_shape().qkv_width());
   if (model.precision.recipe().backward == BackwardMode::kQuantized) {

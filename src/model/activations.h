@@ -68,8 +68,9 @@ struct Activations {
   Sizes sizes;
   std::vector<Tensor> rotaries;
   std::vector<LayerActivations> layers;
-  Tensor output;  ///< The residual stream after the last layer.
-  Tensor normed;  ///< The head's input.
+  Tensor output;    ///< The residual stream after the last layer.
+  Tensor normed;    ///< The head's input.
+  Tensor low_rank;  ///< Between the two products of one linear's adapters. Backward computes it again.
 };
 
 struct MlpGradients {
@@ -84,6 +85,7 @@ struct LayerGradients {
   LayerGradients(Arena& arena, const Model& model, Index rows);
 
   Tensor branch;  ///< Of a block's output, where a multiplier sets it apart from the residual stream's.
+  Tensor low_rank;
   Tensor attended;
   Tensor qkv;
   Tensor router_logits;

@@ -12,8 +12,8 @@ namespace halfbyte {
 
 /// A model without its weights.
 struct Model {
-  Model(ModelConfig model_config, const Recipe& recipe)
-      : config(std::move(model_config)), parameters(config), precision(recipe, parameters) {
+  Model(ModelConfig model_config, const Recipe& recipe, std::span<const AdapterSpec> adapters = {})
+      : config(std::move(model_config)), parameters(config, adapters), precision(recipe, parameters) {
     for (ParameterId id = 0; id < parameters.size(); ++id) {
       parameters.all[id].is_calibrated =
           recipe.calibration_tokens != 0 && precision.format(id) == Format::kNvfp4;
@@ -27,12 +27,19 @@ struct Model {
     }
   }
 
+  /// The same model, with its adapters, under another recipe.
+  Model under(const Recipe& recipe) const {
+    return {config, recipe, std::vector<AdapterSpec>(parameters.adapters.begin(), parameters.adapters.end())};
+  }
+
   /// The same model as its trainer runs it, which is another only under `Recipe::trainer_format`.
   Model for_trainer() const {
     Model trainer = *this;
     trainer.precision = {trainer_recipe(precision.recipe()), parameters};
     return trainer;
   }
+
+  bool has_adapters() const { return !parameters.adapters.empty(); }
 
   bool trainer_differs() const {
     return trainer_recipe(precision.recipe()).format != precision.recipe().format;

@@ -1,8 +1,12 @@
 #include "model/parameters.h"
 
+#include <fnmatch.h>
+
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
+#include "backend/operands.h"
 #include "core/check.h"
 
 namespace halfbyte {
@@ -100,7 +104,28 @@ LayerIds add_layer(Builder add, const TensorNames& names, Index hidden, const La
   return ids;
 }
 
+Adapter add_adapter(std::vector<Parameter>& all, const AdapterSpec& spec) {
+  const Parameter weight = all[spec.weight];
+  const bool is_whole = spec.part == AdapterSpec::kEveryPart;
+  const auto add = [&](const char* factor, Index cols) {
+    const std::string name = concat(weight.name, is_whole ? "" : concat(".", spec.part), factor);
+    const Index rows = round_up(spec.rank, LowRank::kRankMultiple);
+    all.push_back({name, Role::kAdapter, weight.layer, weight.experts, rows, cols, {{name, rows}}});
+    all.back().active_experts = weight.active_experts;
+    return static_cast<ParameterId>(all.size()) - 1;
+  };
+  Adapter adapter{spec, add(".lora_a", weight.cols),
+                  add(".lora_b", is_whole ? weight.rows : weight.parts[spec.part].size)};
+  for (int part = 0; part < spec.part; ++part) adapter.first_output += weight.parts[part].size;
+  return adapter;
+}
+
 }  // namespace
+
+bool is_named_by(const std::string& tensor, const std::string& pattern) {
+  const std::string loose = "*." + pattern + (pattern.ends_with('.') ? "*" : ".*");
+  return fnmatch(loose.c_str(), ("." + tensor + ".").c_str(), 0) == 0;
+}
 
 std::string Part::name_for(Index expert) const {
   const std::size_t hole = name.find("{}");
@@ -115,7 +140,7 @@ double Parameter::share_read(double tokens) const {
   return 1 - std::pow(1 - active_experts / static_cast<double>(experts), tokens);
 }
 
-ParameterTable::ParameterTable(const ModelConfig& config) {
+ParameterTable::ParameterTable(const ModelConfig& config, std::span<const AdapterSpec> specs) {
   const TensorNames& names = config.names;
   Builder add(all, names, kNoLayer);
   embedding =
@@ -127,6 +152,15 @@ ParameterTable::ParameterTable(const ModelConfig& config) {
   head.weight = config.tied_head
                     ? embedding
                     : add.matrix("head", Role::kHead, config.hidden, {{names.head, config.vocabulary}});
+  base_size = size();
+  for (Parameter& parameter : all) parameter.is_trainable = specs.empty();
+  std::vector<AdapterSpec> sorted(specs.begin(), specs.end());
+  std::ranges::sort(sorted, {}, [](const AdapterSpec& spec) { return std::pair(spec.weight, spec.part); });
+  for (const AdapterSpec& spec : sorted) adapters.push_back(add_adapter(all, spec));
+}
+
+std::span<const Adapter> ParameterTable::adapters_of(ParameterId weight) const {
+  return std::ranges::equal_range(adapters, weight, {}, &Adapter::weight);
 }
 
 }  // namespace halfbyte

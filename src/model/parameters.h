@@ -3,6 +3,7 @@
 // The one table of a model's parameters. Loading, publishing, the optimizer and saving all walk it.
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,7 @@ enum class Role : std::uint8_t {
   kAttention,
   kExpert,  ///< A routed expert, or a dense MLP.
   kSharedExpert,
+  kAdapter,  ///< A factor of a low-rank adapter: [rank, inputs] or [rank, outputs].
 };
 
 /// The layer of the embedding, the final norm and the head.
@@ -57,6 +59,10 @@ struct Parameter {
   std::vector<Index> shape_of(const Part& part) const;
 };
 
+/// Whether a shell pattern matches any run of a name's whole components: "layers.3" and "down_proj" both name
+/// "model.layers.3.mlp.down_proj.weight".
+bool is_named_by(const std::string& tensor, const std::string& pattern);
+
 /// An index into the table.
 using ParameterId = int;
 inline constexpr ParameterId kAbsent = -1;
@@ -85,17 +91,43 @@ struct LayerIds {
   MlpIds direct;  ///< The dense MLP, or the shared expert.
 };
 
+/// Where a low-rank adapter (LoRA) goes, and its size.
+struct AdapterSpec {
+  static constexpr int kEveryPart = -1;
+
+  bool operator==(const AdapterSpec&) const = default;
+
+  ParameterId weight = kAbsent;
+  int part = kEveryPart;  ///< Of the weight: one of the checkpoint's modules, or all of them as one.
+  int rank = 0;
+  double alpha = 0;
+};
+
+/// It adds x * A^T * B * alpha / rank to its outputs. Both factors have rows of zeros up to a multiple of
+/// `LowRank::kRankMultiple`, and those get no gradient.
+struct Adapter : AdapterSpec {
+  ParameterId a = kAbsent;
+  ParameterId b = kAbsent;
+  Index first_output = 0;
+};
+
 struct ParameterTable {
-  explicit ParameterTable(const ModelConfig& config);
+  /// With `specs`, the adapters' factors come last and are all that trains.
+  explicit ParameterTable(const ModelConfig& config, std::span<const AdapterSpec> specs = {});
 
   const Parameter& operator[](ParameterId id) const { return all[id]; }
   /// Whether a forward pass multiplies by it: an untied embedding is only looked up.
   bool is_multiplied(ParameterId id) const {
-    return !all[id].is_vector() && (id != embedding || id == head.weight);
+    return id < base_size && !all[id].is_vector() && (id != embedding || id == head.weight);
   }
   ParameterId size() const { return static_cast<ParameterId>(all.size()); }
+  /// All but the adapters' factors.
+  std::span<const Parameter> base() const { return std::span(all).first(base_size); }
+  std::span<const Adapter> adapters_of(ParameterId weight) const;
 
   std::vector<Parameter> all;
+  ParameterId base_size = 0;
+  std::vector<Adapter> adapters;  ///< In the order of their weights.
   ParameterId embedding = kAbsent;
   std::vector<LayerIds> layers;
   ParameterId final_norm = kAbsent;

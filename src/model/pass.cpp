@@ -1,7 +1,5 @@
 #include "model/pass.h"
 
-#include <algorithm>
-
 namespace halfbyte {
 namespace {
 
@@ -18,13 +16,13 @@ struct NormSpec {
 };
 
 /// Each product has its operands quantized along its own sum. The weights came so from `publish`.
-void run_quantized(const BackwardPass& pass, const LinearBackward& op) {
+void run_quantized(const BackwardPass& pass, const LinearBackward& op, Format format) {
   const Recipe& recipe = pass.model.precision.recipe();
   const Tensor x = corner(pass.d.requantized_input, op.d_y.rows, op.x.cols);
   const Tensor d_y = corner(pass.d.requantized_output, op.d_y.rows, op.d_y.cols);
   const auto requantize = [&](Requantize operand) {
     operand.offsets = op.offsets;
-    operand.format = recipe.format;
+    operand.format = format;
     operand.hadamard = operand.down_columns && recipe.hadamard;
     pass.backend.run(operand);
   };
@@ -38,7 +36,8 @@ void run_quantized(const BackwardPass& pass, const LinearBackward& op) {
   const RandomKey key = op.rounding.child(-1);
 
   requantize({.x = op.d_y, .stochastic = stochastic, .rounding = key.child(0), .y = d_y});
-  multiply({.d_y = d_y, .d_x = op.d_x, .add_to_x = op.add_to_x});
+  multiply({.d_y = d_y, .d_x = op.d_x, .add_to_x = op.add_to_x, .expand = op.expand});
+  if (!op.d_weight) return;
 
   requantize(
       {.x = op.d_y, .down_columns = true, .stochastic = stochastic, .rounding = key.child(1), .y = d_y});
@@ -48,13 +47,75 @@ void run_quantized(const BackwardPass& pass, const LinearBackward& op) {
   if (op.d_bias) multiply({.d_y = op.d_y, .d_bias = op.d_bias});
 }
 
+/// A linear's adapters, over `rows` rows.
+class Adapters {
+ public:
+  Adapters(const Pass& pass, ParameterId weight, Index rows, const RowMap& map)
+      : pass_(pass), adapters_(pass.model.parameters.adapters_of(weight)), rows_(rows), map_(map) {}
+
+  /// Runs the first products, and returns the second.
+  LowRank forward(const Tensor& x) const {
+    const Tensor& thin = pass_.activations.low_rank;
+    if (!adapters_.empty())
+      pass_.backend.run(Shrink{x, map_.source, map_.offsets, factors(&Adapter::a, thin)});
+    return factors(&Adapter::b, thin);
+  }
+
+  /// Adds to the factors' gradients, and returns what is to be added to the input's.
+  LowRank backward(const BackwardPass& pass, const Tensor& x, const Tensor& d_y) const {
+    const LowRank b = forward(x);
+    if (b.count == 0) return b;
+    pass.backend.run(Shrink{d_y, {}, map_.offsets, factors(&Adapter::b, pass.d.low_rank)});
+    const LowRank d_a = factors(&Adapter::a, pass.d.low_rank);
+    const auto add_gradient = [&](ParameterId id, const Tensor& thin, const Tensor& wide,
+                                  const Tensor& source) {
+      pass.backend.run(LinearBackward{.d_y = thin,
+                                      .x = wide,
+                                      .source = source,
+                                      .offsets = map_.offsets,
+                                      .weight = {pass.model.precision.format(id),
+                                                 pass.model.parameters[id].experts, thin.cols, wide.cols},
+                                      .d_weight = pass.gradient(id),
+                                      .rounding = pass.rounding.child(id)});
+    };
+    for (int index = 0; index < b.count; ++index) {
+      const LowRank::Factor& own = b.factors[index];
+      add_gradient(adapters_[index].a, d_a.factors[index].thin, x, map_.source);
+      add_gradient(adapters_[index].b, own.thin, columns(d_y, own.first, own.weight.cols), {});
+    }
+    return d_a;
+  }
+
+ private:
+  /// Their thin tensors follow one another in `room`.
+  LowRank factors(ParameterId Adapter::* which, const Tensor& room) const {
+    LowRank all;
+    auto* next = room.row<std::byte>();
+    for (const Adapter& adapter : adapters_) {
+      const Tensor thin = dense(next, room.dtype, rows_, pass_.model.parameters[adapter.a].rows);
+      all.factors[all.count++] = {pass_.weights.factor(adapter.*which), thin,
+                                  which == &Adapter::b ? static_cast<int>(adapter.first_output) : 0,
+                                  static_cast<float>(adapter.alpha / adapter.rank)};
+      next += thin.bytes();
+    }
+    return all;
+  }
+
+  const Pass& pass_;
+  std::span<const Adapter> adapters_;
+  Index rows_;
+  RowMap map_;
+};
+
 }  // namespace
 
 LinearInput Pass::fit(const LinearInput& input, Index rows, Index cols,
                       std::initializer_list<LinearIds> readers) const {
   LinearInput fitted{corner(input.plain, rows, cols), {}};
-  if (std::ranges::any_of(readers, [&](auto& ids) { return model.precision.quantizes_input(ids.weight); })) {
+  for (const LinearIds& reader : readers) {
+    if (!model.precision.quantizes_input(reader.weight)) continue;
     fitted.quantized = input.quantized.top(rows);
+    fitted.quantized.quantizer = model.precision.activation_quantizer(model.precision.format(reader.weight));
     fitted.quantized.values.cols = cols;
   }
   return fitted;
@@ -104,7 +165,8 @@ void Pass::linear(const LinearIds& ids, const LinearInput& x, const Tensor& y, c
                      .offsets = map.offsets,
                      .weight = weights.matrix(ids.weight),
                      .bias = weights.vector(ids.bias),
-                     .y = y});
+                     .y = y,
+                     .expand = Adapters(*this, ids.weight, y.rows, map).forward(x.plain)});
 }
 
 void BackwardPass::linear_backward(const LinearIds& ids, const LinearInput& x, const Tensor& d_y,
@@ -121,8 +183,10 @@ void BackwardPass::linear_backward(const LinearIds& ids, const LinearInput& x, c
                           .add_to_x = add_to_x,
                           .d_weight = gradient(ids.weight),
                           .d_bias = gradient(ids.bias),
-                          .rounding = rounding.child(ids.weight)};
-  mode == BackwardMode::kQuantized ? run_quantized(*this, op) : backend.run(op);
+                          .rounding = rounding.child(ids.weight),
+                          .expand = Adapters(*this, ids.weight, d_y.rows, map).backward(*this, x.plain, d_y)};
+  mode == BackwardMode::kQuantized ? run_quantized(*this, op, model.precision.format(ids.weight))
+                                   : backend.run(op);
   if (!int8_sums.empty() && int8_sums[ids.weight]) {
     backend.run(AddToInt8{op.d_weight, int8_sums[ids.weight],
                           static_cast<std::uint32_t>(op.rounding.child(-2).bits())});

@@ -1,9 +1,8 @@
 #include "model/precision.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "core/check.h"
 #include "formats/format.h"
@@ -23,74 +22,72 @@ int last_layers_kept(const Recipe& recipe, int layers) {
   return static_cast<int>(std::floor(recipe.keep_last_fraction * layers + 0.5 + kSlack));
 }
 
-/// A pattern may match any run of whole components: "layers.3" and "down_proj" both name
-/// "model.layers.3.mlp.down_proj.weight".
-bool matches(const std::string& pattern, const std::string& tensor) {
-  const std::string loose = "*." + pattern + (pattern.ends_with('.') ? "*" : ".*");
-  return fnmatch(loose.c_str(), ("." + tensor + ".").c_str(), 0) == 0;
-}
-
-std::vector<bool> kept_by_name(const Recipe& recipe, const ParameterTable& parameters) {
-  std::vector<bool> kept(parameters.size());
-  for (ParameterId id = 0; id < parameters.size() && !recipe.keep.empty(); ++id) {
+/// By ParameterId. A linear that could be `affected` is named whole or not at all.
+std::vector<bool> named_by(const char* key, const std::vector<std::string>& patterns,
+                           const ParameterTable& parameters, const auto& affected) {
+  std::vector<bool> is_named(parameters.size());
+  std::vector<bool> is_used(patterns.size());
+  for (ParameterId id = 0; id < parameters.base_size && !patterns.empty(); ++id) {
     const Parameter& parameter = parameters[id];
     std::string named;
     std::string left_out;
     for (Index expert = 0; expert < parameter.experts; ++expert) {
       for (const Part& part : parameter.parts) {
         const std::string name = part.name_for(expert);
-        const bool hit = std::ranges::any_of(recipe.keep, [&](const auto& p) { return matches(p, name); });
+        bool hit = false;
+        for (std::size_t index = 0; index < patterns.size(); ++index) {
+          if (is_named_by(name, patterns[index])) is_used[index] = hit = true;
+        }
         (hit ? named : left_out) = name;
       }
     }
-    require(named.empty() || left_out.empty() || !is_target(recipe, parameter.role), "recipe.keep names ",
-            named, " but not ", left_out, ", which runs in the same product; keep both or neither");
-    kept[id] = !named.empty();
+    require(named.empty() || left_out.empty() || !affected(parameter), key, " names ", named, " but not ",
+            left_out, ", which runs in the same product; keep both or neither");
+    is_named[id] = !named.empty();
   }
-  return kept;
-}
-
-void refuse_idle_patterns(const Recipe& recipe, const ParameterTable& parameters) {
-  for (const std::string& pattern : recipe.keep) {
-    bool used = false;
-    for (const Parameter& parameter : parameters.all) {
-      for (Index expert = 0; expert < parameter.experts && !used; ++expert) {
-        for (const Part& part : parameter.parts) used = used || matches(pattern, part.name_for(expert));
-      }
-    }
-    require(used, "recipe.keep: \"", pattern, "\" matches no tensor; names look like ",
+  for (std::size_t index = 0; index < patterns.size(); ++index) {
+    require(is_used[index], key, ": \"", patterns[index], "\" matches no tensor; names look like ",
             parameters[parameters.final_norm - 1].parts[0].name_for(0));
   }
+  return is_named;
 }
 
 }  // namespace
 
 PrecisionPlan::PrecisionPlan(const Recipe& recipe, const ParameterTable& parameters) : recipe_(recipe) {
-  refuse_idle_patterns(recipe, parameters);
   const int layers = static_cast<int>(parameters.layers.size());
   const int end = layers - last_layers_kept(recipe, layers);
-  const std::vector<bool> kept = kept_by_name(recipe, parameters);
+  const std::vector<bool> kept =
+      named_by("recipe.keep", recipe.keep, parameters,
+               [&](const Parameter& parameter) { return is_target(recipe, parameter.role); });
+  const std::vector<bool> eight_bit =
+      named_by("recipe.eight_bit", recipe.eight_bit, parameters, std::mem_fn(&Parameter::is_linear));
   const Format plain = recipe.format == Format::kFp32 ? Format::kFp32 : Format::kBf16;
   for (ParameterId id = 0; id < parameters.size(); ++id) {
     const Parameter& parameter = parameters[id];
     const bool chosen = is_target(recipe, parameter.role) && !kept[id] &&
                         parameter.layer >= recipe.keep_first_layers && parameter.layer < end;
-    const Format format = chosen ? recipe.format : plain;
+    const bool has_eight_bits =
+        eight_bit[id] && !kept[id] && parameter.is_linear() && is_quantized(recipe.format);
+    const Format format = has_eight_bits ? Format::kMxfp8 : chosen ? recipe.format : plain;
     require(parameter.cols % block_size(format) == 0, parameter.parts[0].name_for(0), " has ", parameter.cols,
             " inputs, which blocks of ", block_size(format),
             " do not divide; name it in recipe.keep, or use the bf16 recipe");
     formats_.push_back(format);
+    quantizes_input_.push_back(is_quantized(format) && recipe.activation_scope != ActivationScope::kNone);
+  }
+  // An input is quantized in one format, and the routed experts choose it.
+  for (const LayerIds& layer : parameters.layers) {
+    if (layer.direct && quantizes_input(layer.routed.gate_up.weight) &&
+        format(layer.routed.gate_up.weight) != format(layer.direct.gate_up.weight)) {
+      quantizes_input_[layer.direct.gate_up.weight] = false;
+    }
   }
 }
 
-bool PrecisionPlan::quantizes_input(ParameterId id) const {
-  return id != kAbsent && is_quantized(format(id)) && recipe_.activation_scope != ActivationScope::kNone;
-}
-
-Quantizer PrecisionPlan::activation_quantizer() const {
-  const bool shared =
-      recipe_.format == Format::kNvfp4 && recipe_.activation_scope == ActivationScope::kTensor;
-  return {recipe_.format, shared ? Scope::kTensor : Scope::kRow, recipe_.four_over_six};
+Quantizer PrecisionPlan::activation_quantizer(Format format) const {
+  const bool shared = format == Format::kNvfp4 && recipe_.activation_scope == ActivationScope::kTensor;
+  return {format, shared ? Scope::kTensor : Scope::kRow, recipe_.four_over_six};
 }
 
 bool PrecisionPlan::has_square_blocks(ParameterId id) const {

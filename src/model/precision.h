@@ -17,8 +17,9 @@ class PrecisionPlan {
   Format format(ParameterId id) const { return formats_[id]; }
 
   /// Whether the linear with this weight, if there is one, reads quantized activations.
-  bool quantizes_input(ParameterId id) const;
-  Quantizer activation_quantizer() const;
+  bool quantizes_input(ParameterId id) const { return id != kAbsent && quantizes_input_[id]; }
+  /// For the input of weights in this format.
+  Quantizer activation_quantizer(Format format) const;
 
   bool has_square_blocks(ParameterId id) const;
 
@@ -30,6 +31,7 @@ class PrecisionPlan {
  private:
   Recipe recipe_;
   std::vector<Format> formats_;
+  std::vector<bool> quantizes_input_;
 };
 
 }  // namespace halfbyte

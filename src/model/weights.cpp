@@ -16,6 +16,10 @@ Index experts_at_once(const Parameter& parameter) {
 
 }  // namespace
 
+bool can_borrow(const Model& model, const Model& base, ParameterId id) {
+  return !base.parameters[id].is_trainable && model.precision.format(id) == base.precision.format(id);
+}
+
 Encoded take_encoded(Arena& arena, const Matrix& matrix) {
   const Format format = matrix.format;
   return {arena.take("codes", DType::kU8, matrix.rows, matrix.cols * bits_per_code(format) / 8),
@@ -56,13 +60,28 @@ Weights::Weights(Backend& backend, const Model& model, bool for_backward, std::o
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
     if (!only_layer || only_layer == model.parameters[id].layer) held_.push_back(id);
   }
+  allocate(for_backward);
+}
+
+Weights::Weights(Backend& backend, const Model& model, const Weights& base)
+    : backend_(backend), model_(model) {
+  std::vector<ParameterId> borrowed;
+  for (ParameterId id = 0; id < model.parameters.size(); ++id) {
+    (can_borrow(model, base.model_, id) ? borrowed : held_).push_back(id);
+  }
+  allocate(false);
+  for (const ParameterId id : borrowed) views_[id] = base.views_[id];
+}
+
+void Weights::allocate(bool for_backward) {
   arena_.build(
-      backend, [&](Arena& arena) { lay_out(arena, for_backward); }, "the weights",
+      backend_, [&](Arena& arena) { lay_out(arena, for_backward); }, "the weights",
       "use a smaller model, or a recipe that quantizes more of it");
   staging_arena_.build(
-      backend, [&](Arena& arena) { staging_ = Staging(arena, model); }, "publishing", "use a smaller model");
+      backend_, [&](Arena& arena) { staging_ = Staging(arena, model_); }, "publishing",
+      "use a smaller model");
   for (std::size_t index = 0; index < rotary_frequencies_.size(); ++index) {
-    upload<float>(backend, rotary_frequencies_[index].data, model.config.rotaries[index].frequencies);
+    upload<float>(backend_, rotary_frequencies_[index].data, model_.config.rotaries[index].frequencies);
   }
 }
 
@@ -80,11 +99,13 @@ void Weights::lay_out(Arena& arena, bool for_backward) {
   for (const ParameterId id : held_) {
     if (table[id].is_vector()) {
       views_[id].vector = arena.take(table[id].name, DType::kF32, 1, table[id].cols);
+    } else if (table[id].role == Role::kAdapter) {
+      views_[id].factor = arena.take(table[id].name, model_.precision.activation_type(),
+                                     table[id].experts * table[id].rows, table[id].cols);
     } else {
       views_[id].forward = take(id, "", model_.precision.format(id));
     }
   }
-  // Last, so that weights without them are a prefix of weights with them.
   for (const ParameterId id : held_) {
     if (for_backward && model_.precision.has_backward_copy(id))
       views_[id].plain = take(id, ".plain", Format::kBf16);
@@ -93,7 +114,9 @@ void Weights::lay_out(Arena& arena, bool for_backward) {
 
 void Weights::publish(ParameterId id, const Tensor& master, const Rounding& rounding, Index first) {
   const Views& views = views_[id];
-  if (!views.vector) {
+  if (views.factor) {
+    backend_.run(Convert{{master}, {views.factor.slice(first * model_.parameters[id].rows, master.rows)}});
+  } else if (!views.vector) {
     const Index count = master.rows / views.forward.rows;
     const Matrix forward = views.forward.slice(first, count);
     const PrecisionPlan& precision = model_.precision;
@@ -144,12 +167,18 @@ void Weights::pack_columns(const Tensor& master, Format format, const Matrix& to
 }
 
 void Weights::load(WeightSource& source) {
+  load_frozen(source);
+  load_trainable(source);
+}
+
+void Weights::load_if(WeightSource& source, bool is_trainable) {
+  std::vector<ParameterId> ids = held_;
+  std::erase_if(ids, [&](ParameterId id) { return model_.parameters[id].is_trainable != is_trainable; });
   // Host memory is committed as it is written, so the largest staging buffers come while most is untouched.
   const ParameterTable& table = model_.parameters;
-  std::vector<ParameterId> order = held_;
-  std::ranges::stable_sort(order, std::greater(),
+  std::ranges::stable_sort(ids, std::greater(),
                            [&](ParameterId id) { return table[id].rows * table[id].cols; });
-  for (const ParameterId id : order) load(source, id);
+  for (const ParameterId id : ids) load(source, id);
 }
 
 void Weights::load(WeightSource& source, ParameterId id, const RoundingSource* rounding) {
@@ -178,7 +207,9 @@ void Weights::load(WeightSource& source, ParameterId id, const RoundingSource* r
 }
 
 void Weights::adopt_codes(WeightSource& source) {
-  for (const ParameterId id : held_) adopt_codes(source, id);
+  for (const ParameterId id : held_) {
+    if (model_.parameters[id].is_trainable) adopt_codes(source, id);
+  }
 }
 
 bool Weights::adopt_codes(WeightSource& source, ParameterId id) {
@@ -189,6 +220,7 @@ bool Weights::adopt_codes(WeightSource& source, ParameterId id) {
 std::vector<Tensor> Weights::storage(ParameterId id, bool for_backward) const {
   const Views& views = views_[id];
   if (views.vector) return {views.vector};
+  if (views.factor) return {views.factor};
   const auto bytes_of = [](const Matrix& matrix) {
     return dense(matrix.data, DType::kU8, matrix.experts, matrix.expert_bytes());
   };
@@ -202,12 +234,19 @@ std::vector<Tensor> Weights::storage(ParameterId id, bool for_backward) const {
 
 void Weights::read(ParameterId id, Index first, const Tensor& out) const {
   if (views_[id].vector) return backend_.copy(out.data, views_[id].vector.data, out.bytes());
+  if (views_[id].factor)
+    return backend_.run(Convert{{factor(id).slice(first * model_.parameters[id].rows, out.rows)}, {out}});
   backend_.run(Unpack{matrix(id).slice(first, out.rows / matrix(id).rows), out});
 }
 
 void Weights::copy_from(const Weights& other) {
-  ensure(&model_ == &other.model_ && bytes() <= other.bytes(), "weights copied from another model's");
-  backend_.copy(arena_.data(), other.arena_.data(), bytes());
+  ensure(&model_ == &other.model_, "weights copied from another model's");
+  for (const ParameterId id : held_) {
+    if (!std::ranges::binary_search(other.held_, id)) continue;
+    const std::vector<Tensor> from = other.storage(id, false);
+    for (std::size_t index = 0; const Tensor& to : storage(id, false))
+      backend_.copy(to.data, from[index++].data, to.bytes());
+  }
   version_ = other.version_;
 }
 

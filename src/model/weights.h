@@ -38,12 +38,17 @@ class RandomWeights : public WeightSource {
   float deviation_;
 };
 
+/// Whether weights of `model` can read a parameter where weights of `base` hold it.
+bool can_borrow(const Model& model, const Model& base, ParameterId id);
+
 /// The published weights: the only ones that a forward or backward pass reads.
 class Weights {
  public:
   /// With `for_backward`, it also holds the BF16 copies that some backward modes need. With `only_layer`,
   /// which may be kNoLayer, it holds no other layer's.
   Weights(Backend& backend, const Model& model, bool for_backward, std::optional<int> only_layer = {});
+  /// Reads `base`'s frozen parameters in place, where their formats agree. `base` must outlive it.
+  Weights(Backend& backend, const Model& model, const Weights& base);
 
   /// Rounds, quantizes and packs experts from `first` on. Nothing else quantizes a weight. A calibrated
   /// parameter comes with the `rounding` of those experts.
@@ -51,16 +56,21 @@ class Weights {
   /// Publishes everything, a few experts at a time, so that no second copy of the model is ever held.
   /// Codes that the source has ready are taken as they are.
   void load(WeightSource& source);
+  /// The same in two halves, of which an optimizer can take over the second.
+  void load_frozen(WeightSource& source) { load_if(source, false); }
+  void load_trainable(WeightSource& source) { load_if(source, true); }
   /// `rounding` stands in for the model's own.
   void load(WeightSource& source, ParameterId id, const RoundingSource* rounding = nullptr);
-  /// Puts the source's own codes, where it has any, in place of those that `publish` made.
+  /// Puts the source's own codes, where it has any, in place of those that an optimizer published.
   void adopt_codes(WeightSource& source);
-  /// Takes the values and the version of other weights of the same model.
+  /// Takes the version of other weights of the same model, and the values that both hold.
   void copy_from(const Weights& other);
 
   /// The bytes that publishing needs beside the weights.
   static Index measure_staging(const Model& model);
 
+  /// The parameters that lie in its own memory.
+  const std::vector<ParameterId>& held() const { return held_; }
   Version version() const { return version_; }
   void set_version(Version version) { version_ = version; }
   Index bytes() const { return arena_.bytes(); }
@@ -71,6 +81,8 @@ class Weights {
   }
   /// Absent for kAbsent.
   Tensor vector(ParameterId id) const { return id == kAbsent ? Tensor{} : views_[id].vector; }
+  /// An adapter's, as [experts * rank, width] in the activations' type.
+  const Tensor& factor(ParameterId id) const { return views_[id].factor; }
   /// The bytes of a parameter, in the back end's layout: those that forward reads and, if asked, all others.
   std::vector<Tensor> storage(ParameterId id, bool for_backward) const;
   const Tensor& rotary_frequencies(std::size_t index) const { return rotary_frequencies_[index]; }
@@ -80,6 +92,7 @@ class Weights {
  private:
   struct Views {
     Tensor vector;
+    Tensor factor;
     Matrix forward;
     Matrix plain;
   };
@@ -98,7 +111,9 @@ class Weights {
   void pack_squares(const Tensor& master, const Matrix& to);
   void pack_columns(const Tensor& master, Format format, const Matrix& to);
   Tensor rounded_expert(const Tensor& master, const Matrix& to, Index expert);
+  void allocate(bool for_backward);
   void lay_out(Arena& arena, bool for_backward);
+  void load_if(WeightSource& source, bool is_trainable);
   bool adopt_codes(WeightSource& source, ParameterId id);
 
   Backend& backend_;

@@ -34,6 +34,14 @@ TokenLoss surrogate(const Algorithm& algorithm, const ResponseTerms& response, c
   return {.value = gradient * token.current, .gradient = gradient, .is_clipped = ratio > algorithm.cispo_cap};
 }
 
+/// With respect to the logits, a log-prob's gradient is 1 - p times a direction that hardly depends on p. So
+/// this turns the trainer's gradient into the sampler's, which is never the longer for a ratio that is large.
+double delay_factor(const TokenLogProbs& token) {
+  constexpr double kMost = 1e4;
+  if (token.old == token.sampled) return 1;
+  return token.old < 0 ? std::min(std::expm1(token.sampled) / std::expm1(token.old), kMost) : 0;
+}
+
 }  // namespace
 
 double importance_weight(const Algorithm& algorithm, const TokenLogProbs& token) {
@@ -57,10 +65,14 @@ ResponseTerms response_terms(const Algorithm& algorithm, double advantage,
 
 TokenLoss token_loss(const Algorithm& algorithm, const ResponseTerms& response, const TokenLogProbs& token) {
   TokenLoss loss = surrogate(algorithm, response, token);
-  const double weight = importance_weight(algorithm, token);
-  loss.value *= weight;
-  // A response's ratio enters every one of its tokens' losses, each under its own weight.
-  loss.gradient *= algorithm.surrogate == Surrogate::kSequenceClip ? response.mean_importance : weight;
+  if (algorithm.delayed_gradient == Toggle::kOn) {
+    loss.gradient *= delay_factor(token);
+  } else {
+    const double weight = importance_weight(algorithm, token);
+    loss.value *= weight;
+    // A response's ratio enters every one of its tokens' losses, each under its own weight.
+    loss.gradient *= algorithm.surrogate == Surrogate::kSequenceClip ? response.mean_importance : weight;
+  }
   if (token.reference) {
     const double gap = *token.reference - token.current;
     loss.kl = bounded_exp(gap) - gap - 1;

@@ -10,14 +10,13 @@
 
 namespace halfbyte {
 
-/// The starting model, unquantized.
+/// The starting model, unquantized; or, under adapters, the starting policy on the trainer's own base.
 struct Trainer::Reference {
   explicit Reference(Engine& engine)
-      : model(engine.model().config,
-              Recipe::named(engine.settings().recipe.format == Format::kFp32 ? "fp32" : "bf16")),
-        weights(engine.backend(), model, false),
-        scorer(engine.backend(), model, weights, engine.plan().engine) {
-    engine.optimizer().publish_to(weights);
+      : model(reference_model(engine.trainer_model(), engine.settings())),
+        weights(engine.backend(), model, engine.weights()),
+        scorer(engine.backend(), model, weights, engine.plan().engine, nullptr, engine.shared_memory()) {
+    if (!engine.model().has_adapters() || model.has_adapters()) engine.optimizer().publish_to(weights);
   }
 
   Model model;
@@ -70,6 +69,7 @@ Trainer::Trainer(Engine& engine, int longest_prompt, const Supervision* supervis
       supervision_(supervision),
       algorithm_(engine.settings().algorithm),
       temperature_(engine.settings().sampling.temperature) {
+  algorithm_.delayed_gradient = delays_gradient(engine.settings()) ? Toggle::kOn : Toggle::kOff;
   if (algorithm_.kl_beta > 0 || algorithm_.log_kl) reference_ = std::make_unique<Reference>(engine);
   if (algorithm_.replay_routes) engine.scorer().replay_routes();
   const Settings& settings = engine.settings();

@@ -48,7 +48,7 @@ class Trainer {
   Engine& engine_;
   EngineLearner learner_;
   const Supervision* supervision_;
-  const Algorithm& algorithm_;
+  Algorithm algorithm_;  ///< With `delayed_gradient` settled.
   double temperature_;
   std::unique_ptr<Reference> reference_;
 };

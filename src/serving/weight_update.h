@@ -13,7 +13,8 @@ namespace halfbyte {
 /// that sampling goes on meanwhile, and a folder that turns out to be damaged changes nothing.
 class WeightUpdate {
  public:
-  explicit WeightUpdate(Engine& engine) : engine_(engine), spare_(engine.backend(), engine.model(), false) {}
+  explicit WeightUpdate(Engine& engine)
+      : engine_(engine), spare_(engine.backend(), engine.model(), engine.weights()) {}
 
   /// Checks the folder's names and shapes against the engine's model. If that is calibrated, the folder's own
   /// rounding applies, or else the engine's.
@@ -33,8 +34,8 @@ class WeightUpdate {
   /// Reads one parameter, and after the last switches over. If it throws, the update is dropped.
   void step() {
     std::unique_ptr<WeightSource> source = std::move(source_);
-    spare_.load(*source, next_++, rounding_.get());
-    if (next_ < engine_.model().parameters.size()) {
+    spare_.load(*source, spare_.held()[next_++], rounding_.get());
+    if (next_ < spare_.held().size()) {
       source_ = std::move(source);
     } else {
       engine_.replace_weights(spare_);
@@ -46,7 +47,7 @@ class WeightUpdate {
   Weights spare_;
   std::unique_ptr<WeightSource> source_;
   std::shared_ptr<const RoundingFile> rounding_;
-  ParameterId next_ = 0;
+  std::size_t next_ = 0;
 };
 
 }  // namespace halfbyte

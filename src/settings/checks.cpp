@@ -70,6 +70,8 @@ void Settings::check() const {
           " groups in rl.prompts");
   require(algorithm.dual_clip == 0 || algorithm.dual_clip > 1, "algorithm.dual_clip is ", algorithm.dual_clip,
           "; use 0 for no cap, or a ratio above 1");
+  require(algorithm.delayed_gradient != Toggle::kOn || algorithm.surrogate != Surrogate::kSequenceClip,
+          "algorithm.delayed_gradient is for losses of single tokens; turn it off, or use another surrogate");
   require(!algorithm.refill || rl.group > 1,
           "algorithm.refill would replace every group of one; raise rl.group");
 }
@@ -84,6 +86,15 @@ bool matches_sampler(const Recipe& recipe) {
   const bool depends_on_batch =
       recipe.format == Format::kNvfp4 && recipe.activation_scope == ActivationScope::kTensor;
   return trainer_recipe(recipe).format == recipe.format && !depends_on_batch;
+}
+
+bool delays_gradient(const Settings& settings) {
+  const Algorithm& algorithm = settings.algorithm;
+  if (algorithm.delayed_gradient != Toggle::kAuto) return algorithm.delayed_gradient == Toggle::kOn;
+  const Recipe& recipe = settings.recipe;
+  return recipe.format == Format::kNvfp4 && recipe.activation_scope == ActivationScope::kToken &&
+         matches_sampler(recipe) && algorithm.importance == Importance::kTruncate &&
+         algorithm.surrogate != Surrogate::kSequenceClip;
 }
 
 std::vector<std::string> training_warnings(const Settings& settings) {

@@ -17,6 +17,9 @@ Recipe trainer_recipe(Recipe recipe);
 /// Whether the trainer computes the sampler's own log-probs, given the same weights.
 bool matches_sampler(const Recipe& recipe);
 
+/// What `Algorithm::delayed_gradient` comes to.
+bool delays_gradient(const Settings& settings);
+
 /// What a user who trains with these settings should know.
 std::vector<std::string> training_warnings(const Settings& settings);
 

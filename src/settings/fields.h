@@ -76,6 +76,7 @@ void for_each_recipe_field(auto& recipe, auto&& field) {
   field("recipe.keep_last_layers", recipe.keep_last_layers, Range{-1, kCount.high});
   field("recipe.keep_last_fraction", recipe.keep_last_fraction, kShare);
   field("recipe.keep", recipe.keep);
+  field("recipe.eight_bit", recipe.eight_bit);
   field("recipe.kv_format", recipe.kv_format);
   field("recipe.calibration_tokens", recipe.calibration_tokens, Range{-1, 1 << 24});
 }
@@ -128,6 +129,7 @@ void for_each_algorithm_field(auto& algorithm, auto&& field) {
   field("algorithm.mask_truncated", algorithm.mask_truncated);
   field("algorithm.updates_per_batch", algorithm.updates_per_batch, kPositiveCount);
   field("algorithm.replay_routes", algorithm.replay_routes);
+  field("algorithm.delayed_gradient", algorithm.delayed_gradient);
 }
 
 void for_each_rl_field(auto& rl, auto&& field) {
@@ -159,6 +161,13 @@ void for_each_engine_field(auto& engine, auto&& field) {
   field("engine.host_memory_gib", engine.host_memory_gib, Range{0, 1e6});
 }
 
+void for_each_lora_field(auto& lora, auto&& field) {
+  field("lora.rank", lora.rank, Range{0, 1024});
+  field("lora.alpha", lora.alpha, Range{1e-6, 1e6});
+  field("lora.targets", lora.targets);
+  field("lora.adapter", lora.adapter);
+}
+
 void for_each_field(auto& settings, auto&& field) {
   for_each_recipe_field(settings.recipe, field);
   for_each_sampling_field(settings.sampling, field);
@@ -166,6 +175,7 @@ void for_each_field(auto& settings, auto&& field) {
   for_each_algorithm_field(settings.algorithm, field);
   for_each_rl_field(settings.rl, field);
   for_each_engine_field(settings.engine, field);
+  for_each_lora_field(settings.lora, field);
 }
 
 }  // namespace halfbyte

@@ -11,6 +11,8 @@
 namespace halfbyte {
 namespace {
 
+constexpr double kAdapterLearningRate = 2e-5;
+
 void expect(bool matches, std::string_view key, const Json& value, const char* kind) {
   if (!matches) refuse(key, " is ", show(value), "; it must be ", kind);
 }
@@ -81,6 +83,8 @@ Settings Settings::from_json(std::string_view text) {
   take("algorithm.preset", settings.algorithm.preset);
   settings.recipe = Recipe::named(settings.recipe.preset);
   settings.algorithm = Algorithm::named(settings.algorithm.preset);
+  for_each_lora_field(settings.lora, take);
+  if (settings.lora.is_on()) settings.optimizer.lr = kAdapterLearningRate;
   for_each_field(settings, take);
   if (!given.empty()) {
     const std::string& key = given.begin().key();

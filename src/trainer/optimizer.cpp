@@ -60,7 +60,6 @@ Optimizer::Optimizer(Backend& backend, const Model& model, Weights& weights,
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
     gradients_.int8_sums[id].factors = states_[id].factors;
     if (holds(id)) load(id, source);
-    if (!model.parameters[id].is_trainable) weights.load(source, id);
   }
   publish_all();
 }

@@ -18,7 +18,8 @@ double scheduled_rate(const OptimizerSettings& settings, int step, int steps);
 /// parameters that it owns. All of them then call `step`, `publish_to` and `stream_masters` together.
 class Optimizer {
  public:
-  /// Reads the masters from `source`, and publishes them. With `shared`, the gradients lie there.
+  /// Reads the masters from `source`, and publishes them; frozen weights are not its to load. With `shared`,
+  /// the gradients lie there.
   Optimizer(Backend& backend, const Model& model, Weights& weights, const OptimizerSettings& settings,
             StateLayout layout, WeightSource& source, Collective* peers = nullptr,
             PhaseMemory* shared = nullptr);

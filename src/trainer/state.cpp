@@ -23,6 +23,7 @@ std::pair<Tensor, Int8Gradient> take_gradient(Arena& arena, const Parameter& par
 }  // namespace
 
 Leanness StateLayout::leanness_of(const Parameter& parameter) const {
+  if (parameter.role == Role::kAdapter) return {.gradients = leanness.gradients && parameter.experts > 1};
   return parameter.role == Role::kExpert && parameter.cols % mxfp8::kBlock == 0 ? leanness : Leanness{};
 }
 

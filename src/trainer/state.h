@@ -10,7 +10,7 @@
 
 namespace halfbyte {
 
-/// Each flag is one step away from FP32, for the experts' matrices alone.
+/// Each flag is one step away from FP32, for the experts' matrices alone. Their adapters take the first.
 struct Leanness {
   bool operator==(const Leanness&) const = default;
 

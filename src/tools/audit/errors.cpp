@@ -94,8 +94,8 @@ double activation_error(Backend& backend, const Corpus& corpus, Layer& plain, co
     const Index tokens = plain.forward(batch, stream).rows;
     for (const Tensor& input : quantized_inputs(model, plain, tokens)) {
       const std::vector<float> exact = fetch(backend, input);
-      const std::vector<float> rounded =
-          dequantize(quantize(backend, exact, input.rows, model.precision.activation_quantizer()));
+      const std::vector<float> rounded = dequantize(quantize(
+          backend, exact, input.rows, model.precision.activation_quantizer(model.precision.recipe().format)));
       for (Index at = 0; at < input.size(); at += input.cols) {
         Squares row;
         row.add(std::span(exact).subspan(at, input.cols), std::span(rounded).subspan(at, input.cols));

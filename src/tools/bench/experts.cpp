@@ -43,7 +43,8 @@ void round_row(std::vector<float>& row, const Quantizer& quantizer) {
 /// The relative error of one row of a product, against double precision.
 double product_error(const Pass& pass, ParameterId id, Index expert, std::vector<float> x,
                      const std::vector<float>& y) {
-  if (pass.model.precision.quantizes_input(id)) round_row(x, pass.model.precision.activation_quantizer());
+  if (pass.model.precision.quantizes_input(id))
+    round_row(x, pass.model.precision.activation_quantizer(pass.model.precision.format(id)));
   const Matrix matrix = pass.weights.matrix(id).slice(expert, 1);
   Tensor unpacked;
   Arena arena;
@@ -103,7 +104,7 @@ ExpertsResult experts(Engine& engine, int tokens) {
   require(std::ranges::all_of(model.config.layers, &MlpSpec::is_sparse, &LayerSpec::mlp),
           "this benchmark needs a model whose layers all have experts");
   require(model.precision.activation_type() == DType::kBf16 &&
-              model.precision.activation_quantizer().scope == Scope::kRow,
+              model.precision.recipe().activation_scope != ActivationScope::kTensor,
           "this benchmark needs BF16 activations and per-token scales");
   Backend& backend = engine.backend();
   Activations activations;

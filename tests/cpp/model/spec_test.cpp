@@ -17,6 +17,7 @@ struct Trained {
         weights(backend, model, true),
         optimizer(backend, model, weights, {}, plan.state, source),
         scorer(backend, model, weights, plan.engine, &optimizer.gradients()) {
+    weights.load_frozen(source);
     const std::vector<Rollout> rollouts = {{{3, 1, 4, 1, 5, 9, 2, 6}, std::vector<TokenRecord>(5), {}}};
     log_probs =
         scorer.accumulate(addresses_of(rollouts), 1, [](const Target&, float) { return -1.0F; })[0].log_probs;

@@ -129,8 +129,10 @@ TEST_P(LinearTest, HeadOfALargeVocabulary) {
     check(device(), linear_modes(device())[0], {{5}, 50257, 32, 9});
 }
 
+/// A GPU sums the second in parts.
 TEST_P(LinearTest, ManyRowsBackward) {
-  check_backward(device(), linear_modes(device())[0], {{1700}, 24, 48});
+  for (const std::int32_t rows : {1700, 3300})
+    check_backward(device(), linear_modes(device())[0], {{rows}, 24, 48});
 }
 
 /// The sum that gives d_x takes several slabs, and ends within one.

@@ -1,5 +1,6 @@
 // A task is a block of one expert's rows times a range of its outputs, 64 at a time, over all the inputs.
 
+#include "backend/cpu/kernels/low_rank.h"
 #include "backend/cpu/kernels/ops.h"
 #include "backend/cpu/kernels/pack.h"
 #include "backend/cpu/kernels/pairs.h"
@@ -18,7 +19,11 @@ constexpr Index kBytesPerCycle = 8;
 class LinearTask {
  public:
   LinearTask(const Linear& op, const RowBlock& block, Scratch& scratch)
-      : op_(op), weight_(op.weight), block_(block), sums_(scratch.take<float>(block.rows * kGroup)) {
+      : op_(op),
+        weight_(op.weight),
+        block_(block),
+        expansion_(op.expand, block, kGroup, scratch),
+        sums_(scratch.take<float>(block.rows * kGroup)) {
     if (op.quantized && weight_.format == Format::kNvfp4) {
       gather_codes(scratch);
     } else {
@@ -117,6 +122,7 @@ class LinearTask {
     const Index first = panel * kPanel;
     const Index count = lesser(kGroup, weight_.rows - first);
     if (weight_.format == Format::kNvfp4) apply_outer_scales(panel);
+    expansion_.add_to(sums_, kGroup, 0, block_.rows, first, count);
     if (op_.bias) {
       alignas(64) float bias[kGroup];
       read_row(columns(op_.bias, first, count), 0, bias);
@@ -141,6 +147,7 @@ class LinearTask {
   const Linear& op_;
   const Matrix& weight_;
   RowBlock block_;
+  Expansion expansion_;
   float* sums_;                       ///< [rows, kGroup].
   ActivationBlock* codes_ = nullptr;  ///< [blocks, rows], for W4A4.
   float* floats_ = nullptr;  ///< [rows, inputs], otherwise: in pairs where `multiply_pairs` wants them.

@@ -3,6 +3,7 @@
 // blocks.
 
 #include "backend/cpu/kernels/backward_operands.h"
+#include "backend/cpu/kernels/low_rank.h"
 #include "backend/cpu/kernels/ops.h"
 #include "backend/cpu/kernels/row_blocks.h"
 
@@ -27,6 +28,7 @@ void input_gradient(const LinearBackward& op, const RowBlock& block, const Range
   const Index width = padded(inputs.count);
   const Tensor d_x = columns(op.d_x, inputs.first, inputs.count).slice(block.first, block.rows);
   BackwardOperands operands(op, inputs.first, inputs.count, on_tiles, scratch);
+  const Expansion expansion(op.expand, block, inputs.count, scratch);
   auto* sums = scratch.take<float>(block.rows * width);
   for (Index first = 0; first < op.weight.rows; first += operands.slab()) {
     const Index depth = lesser(operands.slab(), op.weight.rows - first);
@@ -38,7 +40,9 @@ void input_gradient(const LinearBackward& op, const RowBlock& block, const Range
       float* own = sums + (is_alone ? 0 : top * width);
       if (first == 0 && op.add_to_x) read_rows(d_x.slice(top, rows), own, width);
       operands.multiply(d_y.slice(top, rows), own, width, first > 0 || op.add_to_x);
-      if (first + depth == op.weight.rows) write_rows(d_x.slice(top, rows), own, width);
+      if (first + depth < op.weight.rows) continue;
+      expansion.add_to(own, width, top, rows, inputs.first, inputs.count);
+      write_rows(d_x.slice(top, rows), own, width);
     }
   }
 }

@@ -7,12 +7,6 @@
 
 namespace halfbyte::cpu::HB_FAMILY {
 
-/// Columns [first, first + count) of a tensor.
-HB_INLINE Tensor columns(const Tensor& tensor, Index first, Index count) {
-  return {static_cast<std::byte*>(tensor.data) + first * size_of(tensor.dtype), tensor.dtype, tensor.rows,
-          count, tensor.stride};
-}
-
 /// indices[i] of an optional I32 column; without it, i.
 HB_INLINE Index index_at(const Tensor& indices, Index i) {
   return indices ? *indices.row<std::int32_t>(i) : i;

@@ -106,8 +106,12 @@ HB_DEVICE void prefetch_segment(const KvStore& kv, const std::int32_t* pages, co
       2 * min(kKeyTile, work.end_key - first) * kv.head_dim);
 }
 
+/// A block waits on each of its steps in turn, so a processor wants as many as its shared memory holds.
 template <typename T>
-__global__ void __launch_bounds__(T::kThreads, T::kHopper ? 2 : 1)
+constexpr int kDecodeResidents = T::kDim == 64 ? 4 : 2;
+
+template <typename T>
+__global__ void __launch_bounds__(T::kThreads, T::kHopper ? kDecodeResidents<T> : 1)
     decode_kernel(const __grid_constant__ Attention op, const Directory* directory, SegmentStore store) {
   if constexpr (kCompilingForHopper || !T::kHopper) {
     const Directory plan = *directory;
@@ -191,7 +195,9 @@ void launch(Context& context, const Attention& op, const SegmentStore& store) {
                  op, schedule.directory, schedule.prefill.data());
   if (schedule.segments == 0) return;
   using Decode = KeyStream<Hopper, Dim, 1>;
-  context.launch(decode_kernel<Decode>, {2U * context.processors(), Decode::kThreads, Decode::kSharedBytes},
+  context.launch(decode_kernel<Decode>,
+                 {static_cast<unsigned>((Hopper ? kDecodeResidents<Decode> : 2) * context.processors()),
+                  Decode::kThreads, Decode::kSharedBytes},
                  op, schedule.directory, store);
 }
 

@@ -65,7 +65,7 @@ struct HeadTiling {
   static constexpr int kTileBytes = Dim / kPanelCols * kSquareBytes;  ///< 64 keys, values or queries.
   static constexpr int kGroups = Groups;
   static constexpr int kConsumers = Groups * kGroupThreads;
-  /// Hopper has two blocks of one group to a processor. Elsewhere one is alone, and needs more producers.
+  /// Hopper has several blocks of one group to a processor. Elsewhere one is alone, and needs more producers.
   static constexpr int kProducers = IsHopper && Groups == 1 ? kWarp : kGroupThreads;
   static constexpr int kThreads = kConsumers + kProducers;
 

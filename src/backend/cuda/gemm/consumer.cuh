@@ -15,6 +15,7 @@ class Consumer {
   HB_DEVICE void run(typename T::Pipeline& ring) {
     float weight_scales[T::kSlices];
     if constexpr (T::kFormat == Format::kNvfp4) load_weight_scales(weight_scales);
+    if (product_.expand.count > 0) prefetch_factors();
     Shared stage = 0;
     HB_UNROLL
     for (auto& sums : sums_) Core::settle(sums);
@@ -44,6 +45,8 @@ class Consumer {
     for (auto& sums : sums_) Core::settle(sums);
     if constexpr (T::kFormat == Format::kNvfp4) apply_scales(stage, weight_scales);
     ring.release();
+#pragma unroll 1
+    for (const LowRank::Factor& factor : product_.expand) expand(factor);
     HB_UNROLL
     for (int slice = 0; slice < T::kSlices; ++slice) {
       if (product_.bias) add_bias(slice);
@@ -189,6 +192,53 @@ class Consumer {
           sums_[slice][sum] =
               (sums_[slice][sum] * kGain) * ((sum % 2 == 0 ? pair.x : pair.y) * weight_scales[slice]);
         }
+      }
+    }
+  }
+
+  /// The epilogue reads them from global memory, and should find them in L2.
+  HB_DEVICE void prefetch_factors() const {
+#pragma unroll 1
+    for (const LowRank::Factor& factor : product_.expand) {
+      const auto rank = static_cast<int>(factor.thin.cols);
+      const int col = first_output(thread_ % T::kSlices) - factor.first;
+      if (thread_ / T::kSlices < rank && col >= 0 && col < factor.weight.cols)
+        prefetch_line(factor.weight.row<Bf16>(tile_.expert * rank + thread_ / T::kSlices) + col);
+    }
+  }
+
+  /// An adapter's second product goes on in the same sums, which `mma.sync` and `wgmma` lay out alike.
+  HB_DEVICE void expand(const LowRank::Factor& factor) {
+    const auto rank = static_cast<int>(factor.thin.cols);
+    const auto width = static_cast<int>(factor.weight.cols);
+    const auto stride = static_cast<int>(factor.thin.stride);
+    const int first = first_output(0) + thread_ / kWarp * 16 - factor.first;
+    if (first >= width || first + T::kSlices * kSquare <= 0) return;
+    const auto pair_at = [](const Bf16* at) { return *reinterpret_cast<const std::uint32_t*>(at); };
+    const Bf16* thin = factor.thin.row<Bf16>(tile_.first_row) + lane_index() % 4 * 2;
+#pragma unroll 1
+    for (int term = 0; term < rank; term += kStep) {
+      const bool is_whole = term + kStep <= rank;
+      const Bf16* row = factor.weight.row<Bf16>(tile_.expert * rank + term + lane_index() / 4);
+      Fragment weights[T::kSlices];
+      HB_UNROLL
+      for (int index = 0; index < 4 * T::kSlices; ++index) {
+        const int col = first + index / 4 * kSquare + index % 2 * 8 + lane_index() % 4 * 2;
+        const bool is_upper = index % 4 >= 2;
+        const bool exists = col >= 0 && col < width && (is_whole || !is_upper);
+        weights[index / 4][index % 4] = exists ? pair_at(row + (is_upper ? 8 * width : 0) + col) : 0;
+      }
+      HB_UNROLL
+      for (int index = 0; index < 4 * T::kSlices; ++index)
+        weights[index / 4][index % 4] = transposed(weights[index / 4][index % 4]);
+      HB_UNROLL
+      for (int token = 0; token < Width; token += 8) {
+        const Bf16* own = thin + min(token + lane_index() / 4, tile_.rows - 1) * stride + term;
+        const std::uint32_t lower = pair_at(own);
+        const std::uint32_t upper = is_whole ? pair_at(own + 8) : 0;
+        HB_UNROLL
+        for (int slice = 0; slice < T::kSlices; ++slice)
+          Core::add_16x8(sums_[slice] + token / 2, weights[slice], lower, upper);
       }
     }
   }

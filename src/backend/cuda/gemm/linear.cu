@@ -46,7 +46,8 @@ void input_gradient(Context& context, const LinearBackward& op) {
                   .weight = weight,
                   .y = op.d_x,
                   .add_to_y = op.add_to_x,
-                  .rows_per_expert = ceil_div(op.d_y.rows, weight.experts)};
+                  .rows_per_expert = ceil_div(op.d_y.rows, weight.experts),
+                  .expand = op.expand};
   if (!is_quantized(weight.format)) return multiply_transposed(context, product);
   product.weight = {Format::kBf16, 1, weight.rows, weight.cols};
   const Index rounds = ceil_div(weight.experts * product.weight.expert_bytes(), kWidenedBytes);
@@ -55,6 +56,11 @@ void input_gradient(Context& context, const LinearBackward& op) {
   for (Index first = 0; first < weight.experts; first += at_once) {
     product.weight.experts = std::min(at_once, weight.experts - first);
     if (op.offsets) product.offsets = op.offsets.row<std::int32_t>() + first;
+    for (int index = 0; index < op.expand.count; ++index) {
+      const LowRank::Factor& factor = op.expand.factors[index];
+      product.expand.factors[index].weight =
+          factor.weight.slice(first * factor.thin.cols, product.weight.experts * factor.thin.cols);
+    }
     widen_weights(context, weight.slice(first, product.weight.experts), product.weight);
     multiply_transposed(context, product);
   }
@@ -72,12 +78,14 @@ void enqueue(Context& context, const Linear& op) {
                         .weight = op.weight,
                         .bias = op.bias.row<float>(),
                         .y = op.y,
-                        .rows_per_expert = ceil_div(op.y.rows, op.weight.experts)};
+                        .rows_per_expert = ceil_div(op.y.rows, op.weight.experts),
+                        .expand = op.expand};
   check_types(op.weight, product.x);
   if (has_scales && op.quantized.holds_codes) return multiply_codes(context, product);
   if (op.weight.format == Format::kNvfp4) return multiply_nvfp4(context, product);
   if (op.weight.format == Format::kMxfp8) return multiply_mxfp8(context, product);
-  if (has_few_outputs(op.weight) && !op.offsets) return multiply_few_outputs(context, product);
+  if (has_few_outputs(op.weight) && !op.offsets && op.expand.count == 0)
+    return multiply_few_outputs(context, product);
   multiply_bf16(context, product);
 }
 
@@ -86,9 +94,10 @@ void enqueue(Context& context, const LinearBackward& op) {
   check_types(op.weight, op.d_y);
   if (op.d_x) input_gradient(context, op);
   if (op.d_weight) {
-    enqueue(context, WeightGradient{op.d_y, decoded_input(context, op), op.source.row<std::int32_t>(),
-                                    op.offsets.row<std::int32_t>(), op.weight.experts, op.d_weight,
-                                    static_cast<std::uint32_t>(op.rounding.bits())});
+    enqueue(context,
+            WeightGradient{op.d_y, decoded_input(context, op), op.source.row<std::int32_t>(),
+                           op.offsets.row<std::int32_t>(), op.weight.experts, op.d_weight,
+                           static_cast<std::uint32_t>(op.rounding.bits()), static_cast<bool>(op.quantized)});
   }
   if (op.d_bias) add_column_sums(context, op.d_y, op.d_bias.row<float>());
 }

@@ -18,6 +18,7 @@ struct Product {
   Tensor y{};
   bool add_to_y = false;
   Index rows_per_expert = 0;  ///< What to expect on average; it picks the tile, and cannot change the result.
+  LowRank expand{};
 };
 
 bool has_few_outputs(const Matrix& weight);
@@ -36,9 +37,10 @@ struct WeightGradient {
   Tensor x{};
   const std::int32_t* source = nullptr;
   const std::int32_t* offsets = nullptr;
-  Index experts = 1;
+  Index experts = 1;  ///< Without `offsets` they take equal shares of the rows.
   Tensor d_weight{};
-  std::uint32_t seed = 0;  ///< Of the rounding, for BF16.
+  std::uint32_t seed = 0;     ///< Of the rounding, for BF16.
+  bool uses_scratch = false;  ///< Whether `x` may lie there.
 };
 
 void enqueue(Context& context, const WeightGradient& op);

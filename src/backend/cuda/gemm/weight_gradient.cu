@@ -19,7 +19,8 @@ struct Tiling {
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kStageBytes = (kGroups + kInputSquares) * kSquareBytes;
   using Pipeline = Ring<Hopper, kStages, kStageBytes, kStages * kStageBytes>;
-  static constexpr int kSharedBytes = kStages * kStageBytes + Pipeline::kBarrierBytes;
+  static constexpr int kOrderOffset = kStages * kStageBytes + Pipeline::kBarrierBytes;
+  static constexpr int kSharedBytes = kOrderOffset + 4 * kMaxExperts;
   static_assert(Hopper || kSharedBytes <= kPortableSharedBytes);
 
   HB_INLINE static int down(const WeightGradient& op) {
@@ -33,14 +34,46 @@ struct Tiling {
   }
 };
 
+HB_DEVICE int first_row_of(const WeightGradient& op, int expert) {
+  const auto rows = static_cast<int>(op.d_y.rows);
+  if (op.offsets) return op.offsets[expert];
+  return min(expert * round_up(ceil_div(rows, static_cast<int>(op.experts)), kPanelCols), rows);
+}
+
+/// The experts, busiest first.
+template <typename T>
+HB_DEVICE int* expert_order() {
+  return &at<int>(shared_base() + T::kOrderOffset);
+}
+
+template <typename T>
+HB_DEVICE void sort_experts(const WeightGradient& op) {
+  int* rows = &at<int>(shared_base());  // The ring is not yet in use.
+  for (int expert = threadIdx.x; expert < op.experts; expert += T::kThreads)
+    rows[expert] = first_row_of(op, expert + 1) - first_row_of(op, expert);
+  __syncthreads();
+  for (int expert = threadIdx.x; expert < op.experts; expert += T::kThreads) {
+    int place = 0;
+    for (int other = 0; other < op.experts; ++other)
+      place += rows[other] > rows[expert] || (rows[other] == rows[expert] && other < expert) ? 1 : 0;
+    expert_order<T>()[place] = expert;
+  }
+  __syncthreads();
+}
+
+/// Tiles are dealt from the longest down, back and forth over the blocks, which evens out their loads.
+HB_DEVICE int tile_of_turn(int turn) {
+  return static_cast<int>(turn * gridDim.x + (turn % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x));
+}
+
 template <typename T>
 struct Tile {
   HB_DEVICE Tile(const WeightGradient& op, int index)
-      : expert(index / (T::down(op) * T::across(op))),
+      : expert(expert_order<T>()[index / (T::down(op) * T::across(op))]),
         first_output(index / T::across(op) % T::down(op) * T::kOutputs),
         first_input(index % T::across(op) * T::kInputs),
-        first_row(op.offsets ? op.offsets[expert] : 0),
-        end_row(op.offsets ? op.offsets[expert + 1] : static_cast<int>(op.d_y.rows)) {}
+        first_row(first_row_of(op, expert)),
+        end_row(first_row_of(op, expert + 1)) {}
 
   int expert;
   int first_output;
@@ -66,8 +99,8 @@ HB_DEVICE void produce(const WeightGradient& op) {
   constexpr int kRounds = 4;
   const int thread = threadIdx.x % kGroupThreads;
   typename T::Pipeline ring;
-  for (int index = blockIdx.x; index < T::count(op); index += gridDim.x) {
-    const Tile<T> tile(op, index);
+  for (int turn = 0; tile_of_turn(turn) < T::count(op); ++turn) {
+    const Tile<T> tile(op, tile_of_turn(turn));
     const auto source_of = [&](int row) {
       return row >= tile.end_row ? -1 : op.source ? op.source[row] : row;
     };
@@ -181,8 +214,8 @@ template <bool Hopper, typename T = Tiling<Hopper>>
 HB_DEVICE void consume(const WeightGradient& op, int group) {
   using Core = Mma<Hopper>;
   typename T::Pipeline ring;
-  for (int index = blockIdx.x; index < T::count(op); index += gridDim.x) {
-    const Tile<T> tile(op, index);
+  for (int turn = 0; tile_of_turn(turn) < T::count(op); ++turn) {
+    const Tile<T> tile(op, tile_of_turn(turn));
     if (tile.first_row == tile.end_row) continue;
     if (const OwnRow<T> row(op, tile, lane_index() % 2); row.cols > 0 && lane_index() % 4 < 2) {
       const auto size = static_cast<int>(size_of(op.d_weight.dtype));
@@ -229,7 +262,7 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   if constexpr (kCompilingForHopper || !Hopper) {
     if (threadIdx.x == 0) T::Pipeline::initialize(kGroupThreads, T::kGroups * 4);
     await_inputs();
-    __syncthreads();
+    sort_experts<T>(op);
     const int group = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kGroupThreads, 0);
     if (group == T::kGroups) {
       if constexpr (Hopper) shrink_registers<72>();
@@ -241,6 +274,19 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   }
 }
 
+__global__ void add_parts_kernel(const float4* parts, int count, Index size, float4* total) {
+  await_inputs();
+  for (Index index = thread_in_grid(); index < size; index += threads_in_grid()) {
+    float4 sum = total[index];
+#pragma unroll 4
+    for (int part = 0; part < count; ++part) {
+      const float4 own = parts[part * size + index];
+      sum = {sum.x + own.x, sum.y + own.y, sum.z + own.z, sum.w + own.w};
+    }
+    total[index] = sum;
+  }
+}
+
 template <bool Hopper, typename T = Tiling<Hopper>>
 void launch(Context& context, const WeightGradient& op) {
   const auto blocks = static_cast<unsigned>(std::min(T::count(op), context.processors()));
@@ -249,8 +295,22 @@ void launch(Context& context, const WeightGradient& op) {
 
 }  // namespace
 
+/// A dense product with too few tiles for the GPU is cut along its rows, and the parts are added in order.
 void enqueue(Context& context, const WeightGradient& op) {
-  context.is_hopper() ? launch<true>(context, op) : launch<false>(context, op);
+  constexpr Index kLeastPartRows = 1024;
+  const auto multiply = context.is_hopper() ? launch<true> : launch<false>;
+  const Index parts =
+      std::min<Index>(context.processors() / Tiling<true>::count(op), op.d_y.rows / kLeastPartRows);
+  if (parts < 2 || op.offsets || op.uses_scratch || op.d_weight.dtype != DType::kF32)
+    return multiply(context, op);
+  WeightGradient split = op;
+  split.experts = parts;
+  split.d_weight = dense(context.scratch(parts * op.d_weight.bytes()), DType::kF32, parts * op.d_weight.rows,
+                         op.d_weight.cols);
+  check(cudaMemsetAsync(split.d_weight.data, 0, split.d_weight.bytes(), context.stream()), "clear memory");
+  multiply(context, split);
+  context.launch(add_parts_kernel, context.strided(op.d_weight.size() / 4), split.d_weight.row<float4>(),
+                 static_cast<int>(parts), op.d_weight.size() / 4, op.d_weight.row<float4>());
 }
 
 }  // namespace halfbyte::cuda
