@@ -6,9 +6,11 @@ from typing import Any
 
 from halfbyte import _core
 from halfbyte._config import Config
+from halfbyte._errors import InputError
 from halfbyte._hub import resolve_model
 
 GIB = 2**30
+_HOST_GIB = 128
 _LEAN = {
     "lean_gradients": "BF16 gradients",
     "lean_first_moment": "an 8-bit first moment",
@@ -20,18 +22,31 @@ _log = logging.getLogger("halfbyte")
 
 
 def make_plan(
-    config: Config, device_gib: float | None, host_gib: float | None, prompt_tokens: int, *, training: bool
+    config: Config,
+    device_gib: float | None,
+    host_gib: float | None,
+    prompt_tokens: int,
+    *,
+    training: bool,
+    card: str | None = None,
 ) -> dict[str, Any]:
     """A size that is not given is this machine's. A run on a cluster gets its first trainer's plan."""
     trainers = config.cluster.trainers if training and config.cluster.address else 0
     folder = resolve_model(config.model.path, weights=False, revision=config.model.revision)
-    capacity, is_stand_in = _core.machine_to_plan_for(
-        folder, config.settings, training, device_gib or 0, host_gib or 0, prompt_tokens, trainers
-    )
-    if is_stand_in:
-        _log.warning(
-            "the model does not fit this machine, so this is the plan for an H200; see --device-memory"
+    if card is None:
+        capacity, is_stand_in = _core.machine_to_plan_for(
+            folder, config.settings, training, device_gib or 0, host_gib or 0, prompt_tokens, trainers
         )
+    elif (
+        device_gib
+        or config.native["engine"]["device"] == "cpu"
+        or config.native["recipe"]["format"] == "fp32"
+    ):
+        raise InputError("--card names the GPU, so leave out --device-memory, --device cpu and --recipe fp32")
+    else:
+        capacity, is_stand_in = _core.card_capacity(card, host_gib or _HOST_GIB), False
+    if is_stand_in:
+        _log.warning("the model does not fit this machine, so this is the plan for an H200; see --card")
     plan = _core.plan(folder, config.settings, training, capacity, prompt_tokens, trainers)
     return plan | {"trainers": trainers, "kv_tokens": 0, "kv_room_tokens": 0} if trainers else plan
 

@@ -225,7 +225,7 @@ def test_speedup_is_unknown_where_bf16_does_not_fit():
         ({}, {"median_length": 0}, "--median-length is 0"),
         ({}, {"prompt_tokens": 10**6}, "--prompt-tokens is"),
         ({}, {"link": -1}, "--link is -1"),
-        ({}, {"card": "a100"}, "h100"),
+        ({}, {"card": "v100"}, "h100"),
         ({}, {"trainers": 1, "host_memory": 1}, "short of memory"),
         ({"rl.steps": 10**9}, {}, "lower --steps"),
         ({"rl.prompts": 60_000}, {}, "rollouts, and the simulator takes at most"),

@@ -24,6 +24,7 @@ _COMMANDS = (
     "audit",
     "report",
     "simulate",
+    "doctor",
 )
 
 app = typer.Typer(

@@ -15,8 +15,11 @@ def _gib(help: str) -> Any:
 def command(
     run_file: options.RunFile = None,
     model: options.Model = None,
+    card: Annotated[
+        str | None, option("--card", "C", "A GPU by name, such as h100, rtx-5090 or dgx-spark.")
+    ] = None,
     device_memory: Annotated[float | None, _gib("The GPU's memory. Default: this machine's.")] = None,
-    host_memory: Annotated[float | None, _gib("The host's. Default: 128 beside --device-memory.")] = None,
+    host_memory: Annotated[float | None, _gib("The host's. Default: 128 beside those two.")] = None,
     prompt_tokens: Annotated[
         int, typer.Option(min=1, max=1 << 24, metavar="N", help="The longest prompt.")
     ] = 1024,
@@ -38,7 +41,7 @@ def command(
     config = load_config(
         run_file, flags | {"max_tokens": max_tokens, "max_staleness": max_staleness}, set or ()
     )
-    plan = make_plan(config, device_memory, host_memory, prompt_tokens, training=training)
+    plan = make_plan(config, device_memory, host_memory, prompt_tokens, training=training, card=card)
     plan = {"model": config.model.path, "recipe": config.native["recipe"]["preset"]} | plan
     print_json(plan) if json else _print(plan)
 

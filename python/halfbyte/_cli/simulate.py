@@ -38,13 +38,13 @@ def command(
     sigma: Annotated[Amount, option("--sigma", "X", "Their spread. Default: 0.8.")] = None,
     max_tokens: Annotated[Count, option("--max-tokens", "N", "Their cap. Default: 8192.")] = None,
     card: Annotated[
-        str | None, option("--card", "C", "h100, h200 (the default), b200, b300 or rubin.")
+        str | None, option("--card", "C", "Such as h100, h200 (the default), b200, rtx-5090 or dgx-spark.")
     ] = None,
     samplers: Annotated[
         Count, option("--samplers", "N", "GPUs that sample; 0 for one that also trains. Default: 8.")
     ] = None,
     trainers: Annotated[Count, option("--trainers", "N", "GPUs that train. Default: 8.")] = None,
-    link: Annotated[Amount, option("--link", "GB/S", "Between GPUs, one way. Default: NVLink's.")] = None,
+    link: Annotated[Amount, option("--link", "GB/S", "Between GPUs, one way. Default: the card's.")] = None,
     host_memory: Annotated[
         Amount, option("--host-memory", "GIB", "Beside each trainer. Default: 128.")
     ] = None,
@@ -58,6 +58,7 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Estimate a run's speed and stability. It needs no GPU and no weights."""
+    from halfbyte import _core
     from halfbyte._config.layers import read_layers
     from halfbyte._simulate.server import Server
     from halfbyte._simulate.study import Study
@@ -67,7 +68,7 @@ def command(
     flags = {"model": model, "recipe": recipe, "max_staleness": max_staleness, "rl.sync_every": sync_every}
     flags |= {"steps": steps, "prompts": prompts, "group": group, "max_tokens": max_tokens, "seed": seed}
     machine = {
-        "card": card and card.lower(),
+        "card": card and _core.card_name(card),
         "samplers": samplers,
         "trainers": trainers,
         "link": link,

@@ -1,7 +1,8 @@
 """What runs in Ray's worker processes: the engine's workers, with their blobs in the object store."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,15 @@ import halfbyte
 from halfbyte import _core
 from halfbyte._cluster.nccl import find_nccl
 from halfbyte._errors import InputError
+
+
+@dataclass(frozen=True)
+class TrainerSetup:
+    shared_files: Sequence[str]
+    """Each trainer must see them."""
+
+    variables: Mapping[str, str]
+    """For its environment, unless its machine sets them."""
 
 
 class _Actor:
@@ -31,14 +41,16 @@ class RolloutWorker(_Actor):
 
 
 class Trainer(_Actor):
-    def open(self, release: str, shared_files: Sequence[str]) -> str:
+    def open(self, release: str, setup: TrainerSetup) -> str:
         address = _check_release(release)
-        for path in shared_files:
+        for path in setup.shared_files:
             if not os.path.exists(path):
                 raise InputError(
                     f"the trainer on {address} cannot see {os.path.dirname(path)}; the model and the run's "
                     "folder must be on a file system that the driver and the trainers mount at the same path"
                 )
+        for name, value in setup.variables.items():
+            os.environ.setdefault(name, value)
         self._worker = _core.TrainerWorker(find_nccl())
         return address
 

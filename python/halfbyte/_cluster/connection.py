@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import logging
+import math
 import os
 import signal
 import site
@@ -11,11 +12,14 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from halfbyte._cluster.nccl import nccl_variables
 from halfbyte._config import Config
 from halfbyte._errors import InputError
+
+_log = logging.getLogger("halfbyte")
 
 _LOCAL = "local"
 _CONNECT_SECONDS = 10
@@ -32,6 +36,19 @@ class WorkerResources:
 
     memory: dict[str, float]
     """A cap for its memory plan, as a setting of the engine."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    store_bytes: float = math.inf
+    """Of the smallest of the machines' object stores."""
+
+    def check_store(self, weight_bytes: int) -> None:
+        if weight_bytes > self.store_bytes:
+            _log.warning(
+                f"the weights take {weight_bytes / 1e9:.3g} GB, and Ray's object store holds "
+                f"{self.store_bytes / 1e9:.3g} GB, so they will reach the samplers by way of the disk under "
+                "Ray's temporary folder, which is slow and needs that much room. Ray keeps the store within "
+                "/dev/shm: enlarge that (docker run --shm-size), or give `ray start` --object-store-memory"
+            )
 
 
 @contextlib.contextmanager
@@ -50,14 +67,20 @@ def connect(config: Config) -> Iterator[WorkerResources]:
                 stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its warnings.
                 stack.callback(ray.shutdown)
                 _init(config)
-        yield _choose_resources(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        yield replace(
+            _choose_resources(config, nodes),
+            variables=nccl_variables(config.cluster.address == _LOCAL),
+            store_bytes=min(node.get("object_store_memory", math.inf) for node in nodes),
+        )
 
 
 def _init(config: Config) -> None:
     import ray
 
     cluster = config.cluster
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    # NCCL prints on the workers' own output.
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": "NCCL_DEBUG" in os.environ}
     if cluster.address == _LOCAL:
         ray.init(_LOCAL, num_cpus=cluster.samplers + cluster.trainers, include_dashboard=False, **quiet)
         return

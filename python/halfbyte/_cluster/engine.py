@@ -1,10 +1,13 @@
 """Gives a cluster the interface of a local engine, by polling its transport wherever a run would wait."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from halfbyte import _core
+
+_log = logging.getLogger("halfbyte")
 
 # Replies and rewards cannot be waited for at once, so while both are due they take short turns.
 _SHARED_WAIT_SECONDS = 0.005
@@ -34,6 +37,9 @@ class RemoteEngine:
         self.settings, self.plan = cluster.settings, cluster.plan
         self.parameters, self.state_bytes = cluster.parameters, cluster.state_bytes
         self.device = f"{cluster.device}, {samplers} sampling and {trainers} training"
+        self.gpu_kernels = cluster.gpu_kernels
+        for warning in cluster.warnings:
+            _log.warning(warning)
 
     def start_loop(self, curriculum: _core.Curriculum) -> _core.Loop:
         return _Loop(self, curriculum)

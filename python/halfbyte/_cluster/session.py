@@ -53,6 +53,7 @@ class RaySession(ExitStack):
     def open_engine(self, config: Config, files: ModelFiles, longest_prompt: int) -> Iterator[RemoteEngine]:
         """Ray starts only now, when the run's inputs have passed their checks."""
         each = self._resources = self._resources or self.enter_context(connect(config))
+        from halfbyte._cluster.actors import TrainerSetup
         from halfbyte._cluster.worker_group import RayWorkerGroup
 
         if files.rounding and self._rounding_folder is None:  # Where the trainers can read it.
@@ -68,9 +69,11 @@ class RaySession(ExitStack):
             threads=each.threads,
             **each.memory,
         )
+        each.check_store(cluster.weight_bytes)
         with RayWorkerGroup(cluster, config.cluster, each.reserved) as workers:
             with tempfile.NamedTemporaryFile(dir=self._folder.path.absolute(), prefix=".seen-") as marker:
-                workers.start([marker.name, str(files.folder.absolute() / "config.json")])
+                shared_files = [marker.name, str(files.folder.absolute() / "config.json")]
+                workers.start(TrainerSetup(shared_files, each.variables))
             yield RemoteEngine(cluster, workers, config.cluster.samplers, config.cluster.trainers)
 
     def allow_restart(self, loss: TrainerLost) -> None:

@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -71,16 +70,22 @@ class RayWorkerGroup:
             ray.kill(member.actor)
         ray.util.remove_placement_group(self._group)
 
-    def start(self, shared_files: Sequence[str]) -> None:
+    def start(self, setup: actors.TrainerSetup) -> None:
         """Waits for the trainers. Each sampler joins when Ray finds room for it, be that hours later."""
         if not self._group.wait(_WARN_AFTER_SECONDS):
             _log.warning(f"waiting for room for {self._settings.trainers} trainers, {self._room()}")
             ray.get(self._group.ready())
         for rank in range(self._settings.trainers):
             strategy = PlacementGroupSchedulingStrategy(self._group, rank)
-            self._launch(actors.Trainer, shared_files, scheduling_strategy=strategy).worker = rank
+            self._launch(actors.Trainer, setup, scheduling_strategy=strategy).worker = rank
+        while self._cluster.awaits_kernels:
+            self._wait_for_trainers()
+            self.poll(_LONGEST_POLL_SECONDS)
         for _ in range(self._settings.samplers):
             self._launch(actors.RolloutWorker, self._cluster.spec)
+        self._wait_for_trainers()
+
+    def _wait_for_trainers(self) -> None:
         while not all(member.address for member in self._members if member.is_trainer):
             self._take_replies(_LONGEST_POLL_SECONDS)
 

@@ -126,6 +126,7 @@ class _Driver:
         checkpoints.check_disk(folder, config, files, engine.state_bytes)
         _log.info(f"{config.model.path}: {describe(engine)}")
         _log.info(f"memory plan: {describe_plan(engine.plan)}")
+        fingerprints.add_kernels(engine.gpu_kernels)
         self._loop = loop = method.start(engine)
         if resume:
             checkpoints.resume(loop, folder, fingerprints)

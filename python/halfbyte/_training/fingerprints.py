@@ -43,6 +43,10 @@ class Fingerprints:
             "code": {Path(file).name: digest(Path(file)) for file in _python_files(saved_sections(config))},
         }
 
+    def add_kernels(self, gpu_kernels: str) -> None:
+        """They are known only once the device has opened. A CPU has none."""
+        self._values["gpu_kernels"] = gpu_kernels or None
+
     def save(self, checkpoint: Path) -> None:
         write_atomically(checkpoint / _FILE, to_json(self._values, indent=1) + "\n")
 
@@ -65,6 +69,12 @@ class Fingerprints:
             changes.append(f"the starting model, {self._model}, has changed in its {part}{effect}")
         if now["teacher"] and _differing(before.get("teacher", {}), now["teacher"], ("weights", "config")):
             changes.append("the teacher has changed")
+        earlier, kernels = before.get("gpu_kernels"), now.get("gpu_kernels")
+        if earlier and kernels and earlier != kernels:
+            changes.append(
+                f"it ran on the {earlier} kernels, and now on the {kernels} ones, whose last bits may "
+                "differ; engine.gpu_kernels chooses"
+            )
         return changes + [
             f"{file} has been edited" for file in _differing(before.get("code", {}), now["code"], now["code"])
         ]

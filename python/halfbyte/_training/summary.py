@@ -71,6 +71,7 @@ def summarize(
         "model": str(folder.model) if is_finished and config.run.save_model else None,
         **files.recipe_figures(config),
         "device": engine.device,
+        "gpu_kernels": engine.gpu_kernels or None,
         f"{measure}_first": mean_measure(rows[:ends]),
         f"{measure}_last": mean_measure(rows[-ends:]),
         **{name: statistics.fmean(column(name, rows[-ends:]) or [math.nan]) for name in parts},
