@@ -78,4 +78,4 @@ clean:
 	@cp build/python/bin/_core.pyi python/halfbyte/
 	@mv $@.started $@
 
-include cmake/gpu.mk
+include cmake/gpu.mk cmake/wheel.mk

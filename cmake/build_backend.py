@@ -1,18 +1,21 @@
 """scikit-build-core, which also asks for NVIDIA's compiler wheels if a GPU needs them.
 
-Run as a script, it prints that requirement, for builds that pip does not isolate.
+Run as a script, it prints that requirement, for builds that pip does not isolate. With the argument ON,
+the build is for other machines.
 """
 
 import os
 import platform
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 from scikit_build_core import build
 from scikit_build_core.build import *  # noqa: F403
 
 ROOT = Path(__file__).parents[1]
+CHOICE = "cmake.define.HALFBYTE_CUDA"
 LEAST_DRIVER = 580  # For CUDA 13. The wheels of CUDA 12 have no nvcc.
 LEAST_CAPABILITY = 8
 
@@ -48,7 +51,7 @@ def compiler_wheels():
 
 
 def missing_compiler(config_settings=None):
-    choice = (config_settings or {}).get("cmake.define.HALFBYTE_CUDA")
+    choice = (config_settings or {}).get(CHOICE)
     wanted = [architecture for driver, architecture in usable_cards() if driver >= LEAST_DRIVER]
     if choice == "ON" and not wanted:  # A build for other machines, which may have the newest cards.
         wanted = [121]
@@ -65,4 +68,4 @@ def get_requires_for_build_editable(config_settings=None):
 
 
 if __name__ == "__main__":
-    print(*missing_compiler())
+    print(*missing_compiler({CHOICE: sys.argv[-1]}))
