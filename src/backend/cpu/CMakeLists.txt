@@ -12,7 +12,7 @@ function(halfbyte_kernel_family name)
     kernels/linear.cpp kernels/linear_backward.cpp kernels/nvfp4_product.cpp kernels/optimizer.cpp
     kernels/backward_operands.cpp kernels/decoding_product.cpp
     kernels/pack.cpp kernels/product.cpp kernels/quantize.cpp kernels/rotate.cpp kernels/route.cpp
-    kernels/rows.cpp kernels/swiglu.cpp kernels/table.cpp kernels/calibration.cpp kernels/low_rank.cpp)
+    kernels/rows.cpp kernels/swiglu.cpp kernels/table.cpp kernels/calibration.cpp kernels/tile_product.cpp kernels/low_rank.cpp)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10 CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(${target} PRIVATE HB_FAMILY=${name} HB_SIMD_HEADER="backend/cpu/simd/${name}.h")
   target_compile_options(${target} PRIVATE ${ARGN})
@@ -26,7 +26,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 -mfma -mf16c -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mprefer-vector-width=512)
   halfbyte_kernel_family(avx512 ${avx512})
   halfbyte_kernel_family(avx512_bf16 ${avx512} -mavx512bf16)
-  target_sources(halfbyte_cpu_avx512_bf16 PRIVATE kernels/tile_product.cpp)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   halfbyte_kernel_family(neon -march=armv8.2-a+dotprod)
 endif()

@@ -42,11 +42,11 @@ bool may_use_amx() {
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
-/// Forward stays AVX-512's, because the tiles round otherwise than every other family does.
-template <Kernel<LinearBackward>* kBackward>
-const Kernels* avx512_with() {
+/// Only backward takes the tiles, because they round otherwise than every family's forward does.
+template <const Kernels& kFamily, Kernel<LinearBackward>* kBackward>
+const Kernels* with_backward() {
   static const Kernels kKernels = [] {
-    Kernels kernels = avx512::kKernels;
+    Kernels kernels = kFamily;
     kernels.run_LinearBackward = kBackward;
     return kernels;
   }();
@@ -67,11 +67,15 @@ std::vector<Family> runnable_families() {
         families.insert(__builtin_cpu_is("amd") ? families.begin() : families.end(),
                         {"avx512_bf16", &avx512_bf16::kKernels});
         static const bool kHasAmx = may_use_amx();
-        if (kHasAmx) families.insert(families.begin(), {"amx", avx512_with<avx512_bf16::run_on_tiles>()});
-        families.push_back({"amx_emulated", avx512_with<avx512_bf16::run_on_emulated_tiles>(), false});
+        if (kHasAmx)
+          families.insert(families.begin(),
+                          {"amx", with_backward<avx512::kKernels, avx512_bf16::run_on_tiles>()});
+        families.push_back(
+            {"amx_emulated", with_backward<avx512::kKernels, avx512_bf16::run_on_emulated_tiles>(), false});
       }
     }
     families.push_back({"avx2", &avx2::kKernels});
+    families.push_back({"amx_emulated", with_backward<avx2::kKernels, avx2::run_on_emulated_tiles>(), false});
   }
 #elif defined(__aarch64__)
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) families.push_back({"neon", &neon::kKernels});

@@ -30,4 +30,8 @@ Kernel<LinearBackward> run_on_tiles;
 Kernel<LinearBackward> run_on_emulated_tiles;
 }  // namespace avx512_bf16
 
+namespace avx2 {
+Kernel<LinearBackward> run_on_emulated_tiles;
+}  // namespace avx2
+
 }  // namespace halfbyte::cpu

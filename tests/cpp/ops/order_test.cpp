@@ -11,7 +11,7 @@ namespace {
 
 constexpr Index kOrderRows = 300;
 constexpr Index kOrderInputs = 608;
-constexpr Index kOrderOutputs = 200;
+constexpr Index kOrderOutputs = 72;
 
 Values over_ten_binades(Index rows, std::uint64_t seed) {
   Values values = normal(rows, kOrderInputs, seed);

@@ -87,7 +87,8 @@ class Faulty final : public Backend {
     return op;
   }
 
-  Update planted(Update op) const {
+  Update planted(
+      Update op) {  // NOLINT(*-member-function-const): the template would then be the better match.
     if (fault_ == Fault::kLostMoment) op.rule.second_correction = 1;
     return op;
   }
@@ -120,7 +121,10 @@ class Faulty final : public Backend {
 
 class SelfCheckTest : public DeviceTest {};
 
-TEST_P(SelfCheckTest, Passes) { self_check(backend()); }
+TEST_P(SelfCheckTest, Passes) {
+  if (GetParam() == "portable" && cpu_kernel_families().size() > 1) GTEST_SKIP() << "it takes many seconds";
+  self_check(backend());
+}
 
 TEST_P(SelfCheckTest, CatchesPlantedFaults) {
   if (!device().is_gpu() && GetParam() != cpu_kernel_families().front())

@@ -62,7 +62,7 @@ BackwardOperands::BackwardOperands(const LinearBackward& op, Index first_input, 
     : op_(op),
       first_input_(first_input),
       inputs_(inputs),
-      in_pairs_(kHasPairDot && op.d_y.dtype == DType::kBf16),
+      in_pairs_((kHasPairDot || on_tiles != nullptr) && op.d_y.dtype == DType::kBf16),
       on_tiles_(in_pairs_ ? on_tiles : nullptr),
       left_(scratch.take<float>(kStripRows * kLeftStride)),
       right_(scratch.take<float>(round_up(inputs, kTile) / kPanel * kSlabPanelStride)),
@@ -188,8 +188,10 @@ void BackwardOperands::take_inputs(Index first, Index depth) {
     if (k % 2 == 0 && k + 1 < depth) continue;
     if (k % 2 == 0) clear(rows_ + width, width);
     float* to = right_ + k / 2 * kPanel;
-    for (Index i = 0; i < width; i += kPanel, to += kSlabPanelStride)
-      store(to, as_floats(pair_of(load(rows_ + i), load(rows_ + width + i))));
+    for (Index i = 0; i < width; i += kPanel, to += kSlabPanelStride) {
+      for (Index lane = 0; lane < kPanel; lane += kLanes)
+        store(to + lane, as_floats(pair_of(load(rows_ + i + lane), load(rows_ + width + i + lane))));
+    }
   }
   if (!on_tiles_) return;
   const Index pairs = ceil_div(depth, 2);
@@ -215,6 +217,7 @@ void BackwardOperands::multiply(const Tensor& d_y, float* sums, Index stride, bo
   }
   for (Index row = 0; row < d_y.rows; ++row) {
     prefetch_row(d_y, row + kLaterRow);
+    if (on_tiles_) clear(left_ + row * kLeftStride + padded(ceil_div(d_y.cols, 2)) - kPanel, kPanel);
     pair_neighbours(d_y.row<std::uint16_t>(row), d_y.cols, left_ + row * kLeftStride);
   }
   on_tiles_ ? on_tiles_(product) : multiply_pairs(product);

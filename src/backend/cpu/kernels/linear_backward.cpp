@@ -133,10 +133,10 @@ void run(Workers& workers, const LinearBackward& op) { any_backward<nullptr>(wor
 void run_on_tiles(Workers& workers, const LinearBackward& op) {
   any_backward<multiply_on_tiles>(workers, op);
 }
+#endif
 
 void run_on_emulated_tiles(Workers& workers, const LinearBackward& op) {
   any_backward<multiply_on_emulated_tiles>(workers, op);
 }
-#endif
 
 }  // namespace halfbyte::cpu::HB_FAMILY

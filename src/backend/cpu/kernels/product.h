@@ -44,10 +44,8 @@ void multiply_pairs(const Product& product);
 /// of 32.
 using TileProduct = void(const Product& product);
 inline constexpr Index kTileDepth = 32;
-#ifdef HB_HAS_PAIR_DOT
-TileProduct multiply_on_tiles;
+TileProduct multiply_on_tiles;  ///< Only if `kHasPairDot`.
 TileProduct multiply_on_emulated_tiles;
-#endif
 
 /// The outputs of one `multiply_nvfp4`.
 inline constexpr Index kGroup = Matrix::kPadding;

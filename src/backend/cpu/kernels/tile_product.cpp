@@ -4,7 +4,7 @@
 #include "backend/cpu/kernels/product.h"
 #include "backend/cpu/simd/amx.h"
 
-namespace halfbyte::cpu::avx512_bf16 {
+namespace halfbyte::cpu::HB_FAMILY {
 namespace {
 
 constexpr Index kBlockSide = 2 * kTileSide;
@@ -82,8 +82,10 @@ void multiply_blocks(const Product& p) {
 
 }  // namespace
 
+#ifdef HB_HAS_PAIR_DOT
 void multiply_on_tiles(const Product& product) { multiply_blocks<AmxTiles>(product); }
+#endif
 
 void multiply_on_emulated_tiles(const Product& product) { multiply_blocks<EmulatedTiles>(product); }
 
-}  // namespace halfbyte::cpu::avx512_bf16
+}  // namespace halfbyte::cpu::HB_FAMILY

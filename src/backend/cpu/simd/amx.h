@@ -1,15 +1,16 @@
 #pragma once
 
-// Intel's tile instructions, and their emulated twins for a CPU that has only avx512_bf16.h's. Each of the
+// Intel's tile instructions, and their emulated twins on any family's primitives. Each of the
 // eight tiles is 16 rows of 16 words. Strides are in words.
 
-#include "backend/cpu/simd/avx512_bf16.h"
+#include HB_SIMD_HEADER
 #include "core/numeric.h"
 
-namespace halfbyte::cpu::avx512_bf16 {
+namespace halfbyte::cpu::HB_FAMILY {
 
 inline constexpr Index kTileSide = 16;
 
+#ifdef HB_HAS_PAIR_DOT
 /// A thread may use the tiles while one lives. They are written in assembly, since GCC's intrinsics do not
 /// tell the compiler that they touch memory.
 class AmxTiles {
@@ -55,43 +56,55 @@ class AmxTiles {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kC), "i"(kA), "i"(kB));
   }
 };
+#endif
 
 /// The same results, up to the rounding within one `add_product`.
 class EmulatedTiles {
  public:
   template <int kTile>
-  HB_INLINE void zero() {
-    for (Words& row : tiles_[kTile]) row = Words{};
+  void zero() {
+    __builtin_memset(tiles_[kTile], 0, sizeof tiles_[kTile]);
   }
 
   template <int kTile>
-  HB_INLINE void load(const void* from, Index stride) {
+  void load(const void* from, Index stride) {
     for (Index row = 0; row < kTileSide; ++row)
-      __builtin_memcpy(&tiles_[kTile][row], static_cast<const float*>(from) + row * stride, sizeof(Words));
+      __builtin_memcpy(tiles_[kTile][row], static_cast<const float*>(from) + row * stride, sizeof(Row));
   }
 
   template <int kTile>
-  HB_INLINE void stream(const void* from, Index stride) {
+  void stream(const void* from, Index stride) {
     load<kTile>(from, stride);
   }
 
   template <int kTile>
-  HB_INLINE void store(float* to, Index stride) {
+  void store(float* to, Index stride) {
     for (Index row = 0; row < kTileSide; ++row)
-      __builtin_memcpy(to + row * stride, &tiles_[kTile][row], sizeof(Words));
+      __builtin_memcpy(to + row * stride, tiles_[kTile][row], sizeof(Row));
   }
 
   template <int kC, int kA, int kB>
-  HB_INLINE void add_product() {
+  void add_product() {
     for (Index row = 0; row < kTileSide; ++row) {
-      Floats sum{};
-      for (Index k = 0; k < kTileSide; ++k) sum = pair_dot(tiles_[kA][row][k] - Words{}, tiles_[kB][k], sum);
-      tiles_[kC][row] = Words(Floats(tiles_[kC][row]) + sum);
+      for (Index vector = 0; vector < kTileSide / kLanes; ++vector) {
+        Floats low{};
+        Floats high{};
+        for (Index k = 0; k < kTileSide; ++k) {
+          const Words a = tiles_[kA][row][k / kLanes][k % kLanes] - Words{};
+          const Words b = tiles_[kB][k][vector];
+          low += Floats(a << 16) * Floats(b << 16);
+          high += Floats(a & 0xFFFF0000U) * Floats(b & 0xFFFF0000U);
+        }
+        Words& sums = tiles_[kC][row][vector];
+        sums = Words(Floats(sums) + (low + high));
+      }
     }
   }
 
  private:
-  Words tiles_[8][kTileSide];
+  using Row = Words[kTileSide / kLanes];
+
+  Row tiles_[8][kTileSide];
 };
 
-}  // namespace halfbyte::cpu::avx512_bf16
+}  // namespace halfbyte::cpu::HB_FAMILY
