@@ -10,21 +10,25 @@ from pathlib import Path
 from types import SimpleNamespace
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [f"halfbyte.{name}" for name in ("_cli", "_training.train", "_export", "_report", "_text.template")]
-)
+_OURS = ("_cli", "_training.train", "_export", "_report", "_text.template", "_audit", "_simulate.study")
+_CONTEXT.set_forkserver_preload(["pytest", "chardet", "tokenizers", *(f"halfbyte.{name}" for name in _OURS)])
 _CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "shutil.copyfile")
 
 
 def command(folder, *arguments, prepare=None):
-    """Like `support.halfbyte`, in `folder`. The new process first calls `prepare`."""
+    """Runs `halfbyte` in `folder`. The new process first calls `prepare`."""
     with tempfile.TemporaryDirectory() as logs:
         process = _CONTEXT.Process(target=_run, args=(folder, list(map(str, arguments)), logs, prepare))
         process.start()
-        process.join(60)  # The deadline only keeps a failure from hanging.
+        process.join(600)  # The deadline only keeps a failure from hanging.
         process.kill()
         streams = {name: Path(logs, name).read_text() for name in ("stdout", "stderr")}
     return SimpleNamespace(returncode=process.exitcode, **streams)
+
+
+def halfbyte(*arguments, cwd="."):
+    """Like `support.halfbyte`, for a test that is not about how the process starts or ends."""
+    return command(Path(cwd).absolute(), *arguments)
 
 
 def signal_at_change(count, number):

@@ -1,3 +1,4 @@
+import compileall
 import os
 import shutil
 import signal
@@ -10,6 +11,12 @@ import halfbyte as hb
 
 SHARED = Path(os.environ.get("HALFBYTE_SHARED", Path(__file__).parents[3] / "shared"))
 
+
+# The models are tiny, so PyTorch's and NumPy's threads would only wait for each other, at ten times the cost.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# An editable install has no bytecode, and where Python may not write any, every child process would compile.
+compileall.compile_dir(Path(hb.__file__).parent, quiet=2)
 
 # A shell starts a background job with Ctrl-C ignored, and the runs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

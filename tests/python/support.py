@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import halfbyte as hb
@@ -61,9 +62,33 @@ def write_byte_fallback_tokenizer(folder):
     backend.save(str(folder / "tokenizer.json"))
 
 
+class _Inline:
+    """Stands in for a reward's process, which takes longer to start than a small run takes."""
+
+    def __init__(self, make_service, *arguments):
+        self._service = make_service(*arguments)
+
+    def start(self):
+        return self._service.describe()
+
+    def send(self, request):
+        self._replies = self._service.answer(request)
+
+    def receive(self, timeout):
+        return next(self._replies)
+
+    def stop(self):
+        pass
+
+    cancel = stop
+
+
 def train(model, out, **flags):
-    """A small run. Returns its metrics."""
-    hb.train(model=model, out=out, **{"data": PROMPTS, "reward": low_tokens, **SMALL_RUN, **flags})
+    """A small run. Returns its metrics. Unless a reward is given, it is graded in this process."""
+    from unittest import mock
+
+    with nullcontext() if "reward" in flags else mock.patch("halfbyte._rewards.pool.ServiceProcess", _Inline):
+        hb.train(model=model, out=out, **{"data": PROMPTS, "reward": low_tokens, **SMALL_RUN, **flags})
     return read_rows(out / "metrics.jsonl")
 
 

@@ -6,7 +6,8 @@ import tomllib
 
 import numpy as np
 import pytest
-from support import PROMPTS, halfbyte, make_model, open_engine, write_rows
+from commands import halfbyte
+from support import PROMPTS, make_model, open_engine, write_rows
 
 import halfbyte as hb
 from halfbyte._audit import audit

@@ -4,15 +4,22 @@ import json
 
 import numpy as np
 import pytest
-from support import halfbyte, open_engine
+from commands import command
+from support import open_engine
 
 from halfbyte import _core
 
 
+def assume_a_bandwidth():
+    """Measuring it copies gigabytes, which one test is enough for."""
+    _core.bench_copy = lambda engine: 1e10
+
+
 @pytest.fixture
 def bench(tiny_model, device):
-    def run(*arguments):
-        result = halfbyte("bench", *arguments, "--model", tiny_model, "--device", device, "--json")
+    def run(*arguments, prepare=assume_a_bandwidth):
+        flags = ["--model", tiny_model, "--device", device, "--json"]
+        result = command(tiny_model, "bench", *arguments, *flags, prepare=prepare)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)["rows"]
 
@@ -27,7 +34,7 @@ def test_experts_counts_the_experts_that_were_hit(bench):
 
 
 def test_rollout_checks_parity_under_each_recipe(bench):
-    rows = bench("rollout", "--batch=3", "--context=32", "--steps=4", "--compare")
+    rows = bench("rollout", "--batch=3", "--context=32", "--steps=4", "--compare", prepare=None)
     assert [row["recipe"] for row in rows] == ["nvfp4", "bf16", "mxfp8", "without 4/6"]
     assert all(row["tokens_checked"] > 0 and abs(row["context"] - 32) <= 2 for row in rows)
     assert rows[0]["weight_bytes"] < rows[1]["weight_bytes"]
@@ -51,7 +58,9 @@ def test_a_model_without_experts_is_refused(tiny_model, tmp_path):
         "intermediate_size": 64,
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    result = halfbyte("bench", "experts", "--model", tmp_path, "--no-peers")
+    result = command(
+        tmp_path, "bench", "experts", "--model", tmp_path, "--no-peers", prepare=assume_a_bandwidth
+    )
     assert result.returncode == 2 and "layers all have experts" in result.stderr
 
 

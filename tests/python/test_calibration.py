@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import LOW_TOKENS, PROMPTS, halfbyte, make_model, read_rows, train, untimed, weights, write_rows
+from commands import halfbyte
+from support import LOW_TOKENS, PROMPTS, make_model, read_rows, train, untimed, weights, write_rows
 
 import halfbyte as hb
 from halfbyte import _core

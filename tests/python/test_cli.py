@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from commands import command
 from support import LOW_TOKENS, PROMPTS, SMALL_FLAGS, halfbyte, write_rows
 
 import halfbyte as hb
@@ -88,7 +89,7 @@ def test_generate_agrees_with_the_library(tiny_model):
     ],
 )
 def test_bad_input_exits_with_2_and_no_traceback(train_arguments, tmp_path, extra, message):
-    result = halfbyte(*train_arguments, extra, cwd=tmp_path)
+    result = command(tmp_path, *train_arguments, extra)
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr and "Traceback" not in result.stderr
 

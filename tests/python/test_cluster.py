@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import support
+from commands import halfbyte
 from in_process import stand_in_for_ray
 
 import halfbyte as hb
@@ -319,7 +320,7 @@ def test_restarts_that_get_no_further_end_the_run(tiny_model, tmp_path, monkeypa
 def test_a_trainers_plan_has_its_share_of_the_state_and_no_cache(tiny_model):
     def lines(*flags):
         plan = json.loads(
-            support.halfbyte("plan", f"--model={tiny_model}", "--device-memory=80", "--json", *flags).stdout
+            halfbyte("plan", f"--model={tiny_model}", "--device-memory=80", "--json", *flags).stdout
         )
         return lambda name: sum(line["bytes"] for line in plan["lines"] if line["name"].startswith(name))
 

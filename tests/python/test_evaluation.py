@@ -3,7 +3,8 @@ import json
 
 import numpy as np
 import pytest
-from support import PROMPTS, halfbyte, read_rows, train, write_rows
+from commands import halfbyte
+from support import PROMPTS, read_rows, train, write_rows
 
 import halfbyte as hb
 from halfbyte._config import load_config

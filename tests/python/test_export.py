@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import quantized_folders as folders
 import support
+from commands import halfbyte
 from quantized_folders import export
-from support import PROMPTS, halfbyte, open_engine
+from support import PROMPTS, open_engine
 
 import halfbyte as hb
 

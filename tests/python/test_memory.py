@@ -2,7 +2,8 @@ import json
 
 import numpy as np
 import pytest
-from support import halfbyte, open_engine, train, untimed, weights
+from commands import halfbyte
+from support import open_engine, train, untimed, weights
 
 import halfbyte as hb
 from halfbyte import _core

@@ -4,7 +4,8 @@ import json
 import shutil
 
 import pytest
-from support import PROMPTS, halfbyte, read_rows, train, write_rows
+from commands import halfbyte
+from support import PROMPTS, read_rows, train, write_rows
 
 import halfbyte as hb
 from halfbyte._report import find_settings, render_page

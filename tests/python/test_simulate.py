@@ -8,7 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from support import halfbyte, open_engine
+from commands import halfbyte
+from support import open_engine
 
 import halfbyte as hb
 from halfbyte import _core

@@ -4,9 +4,10 @@ import json
 import math
 
 import pytest
+from commands import halfbyte
 from in_process import stand_in_for_ray
 from scripted import scripted_model
-from support import END, halfbyte, read_rows, train
+from support import END, read_rows, train
 
 import halfbyte as hb
 from halfbyte._training.exchange import Exchange

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import halfbyte
 from safetensors.torch import load_file
 from stored_runs import ARCHIVES, take_third_step
-from support import halfbyte, read_rows
+from support import read_rows
 
 import halfbyte as hb
 
