@@ -1,5 +1,8 @@
 """Sampling that goes on across updates. Most of these answer the engine's loop by hand, to fix the timing."""
 
+import json
+
+import numpy as np
 import pytest
 from support import open_engine, train
 
@@ -90,3 +93,34 @@ def test_replay_gives_stale_tokens_their_first_routes(tiny_model, device, kv):
     assert replayed["grad_norm"] != free["grad_norm"]
     assert replayed["tokens_checked"] == 0
     assert (free["tokens_checked"] > 0) == (kv == "recompute")
+
+
+def test_a_delayed_gradient_is_the_samplers_own():
+    """Whatever has since become of the drawn token's logit, which is what an importance weight would weigh."""
+    settings = _core.Settings(json.dumps({"algorithm": {"delayed_gradient": "on"}}))
+    logits = np.random.default_rng(0).normal(size=5)
+    drawn = np.eye(5)[0]
+
+    def softmax(shift):
+        return np.exp(logits + shift * drawn) / np.exp(logits + shift * drawn).sum()
+
+    for shift in (-9, -1, 0, 0.1, 6):
+        now, sampled = [np.log(softmax(shift)[0])], [np.log(softmax(0)[0])]
+        (loss,) = _core.response_loss(settings, 1.5, now, now, sampled)
+        np.testing.assert_allclose(loss.gradient * (drawn - softmax(shift)), -1.5 * (drawn - softmax(0)))
+    (certain,) = _core.response_loss(settings, 1.5, [0.0], [0.0], [-2.0])
+    assert certain.gradient == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_on"),
+    [({}, True), ({"recipe.preset": "nvfp4-a16"}, False), ({"algorithm.importance": "mask"}, False)],
+)
+def test_gradients_are_delayed_by_default_only_under_four_bit_activations(tiny_model, settings, is_on):
+    def norms(toggle, staleness):
+        more = {"rl.steps": 3, "rl.prompts": 2, "rl.max_staleness": staleness, "sampling.max_tokens": 6}
+        loop = open_loop(tiny_model, settings | more | {"algorithm.delayed_gradient": toggle})
+        return [events.update["grad_norm"] for events in updates(loop, lambda _: 6)]
+
+    assert norms("auto", 2) == norms("on" if is_on else "off", 2) != norms("off" if is_on else "on", 2)
+    assert norms("on", 0) == norms("off", 0)

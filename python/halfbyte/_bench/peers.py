@@ -110,19 +110,32 @@ def matmul_flops_per_second() -> float:
     return 2 * size**3 / _seconds(lambda: a @ b, repeats=20)
 
 
-def transformers_seconds(shape: Mapping[str, Any], sequences: int, length: int) -> float:
-    """Forward and backward in BF16, with grouped expert products and fused attention."""
+def transformers_seconds(shape: Mapping[str, Any], sequences: int, length: int) -> dict[str, float]:
+    """Forward and backward in BF16, with grouped expert products and fused attention.
+
+    Where Liger (Hsu et al.) is installed, also with its fused loss, norms and rotation, and then its experts.
+    """
     torch, transformers = import_module("torch"), import_module("transformers")
     config = transformers.AutoConfig.for_model(**shape, use_cache=False)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     tokens = torch.randint(config.vocab_size, (sequences, length), device="cuda")
 
-    def step() -> None:
-        model(tokens, labels=tokens).loss.backward()
+    def step() -> Any:
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
         model.zero_grad()
+        return loss.detach()
 
-    return _seconds(step, repeats=1)
+    expected, seconds = step(), {"transformers": _seconds(step, repeats=1)}
+    liger = import_module("liger_kernel.transformers") if are_installed("liger_kernel") else None
+    if patch := getattr(liger, f"apply_liger_kernel_to_{config.model_type}", None):
+        for name, has_own_mlps in (("liger", False), ("liger_mlps", True)):
+            patch(model=model, swiglu=has_own_mlps)
+            if not abs((loss := step()) - expected) < 0.01 * expected:
+                raise RuntimeError(f"a peer's loss is wrong: {loss:.3f} for {expected:.3f}")
+            seconds[name] = _seconds(step, repeats=1)
+    return seconds
 
 
 def _seconds(work: Callable[[], object], repeats: int) -> float:

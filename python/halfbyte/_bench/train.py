@@ -17,6 +17,7 @@ def run(model: BenchModel, sequences: int, length: int | None, *, with_peers: bo
     if with_peers and on_gpu and peers.are_installed("torch", "transformers"):
         row["limit_tokens_per_second"] = row["tokens"] * peers.matmul_flops_per_second() / row["flops"]
         seconds = peers.transformers_seconds(shape, sequences, length)
-        row["transformers_tokens_per_second"] = row["tokens"] / seconds
-        row["speedup_over_transformers"] = seconds / row["seconds"]
+        row |= {f"{name}_tokens_per_second": row["tokens"] / each for name, each in seconds.items()}
+        row["speedup_over_transformers"] = seconds["transformers"] / row["seconds"]
+        row["speedup_over_best_peer"] = min(seconds.values()) / row["seconds"]
     return result | {"rows": [row]}
