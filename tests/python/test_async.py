@@ -96,7 +96,7 @@ def test_replay_gives_stale_tokens_their_first_routes(tiny_model, device, kv):
 
 
 def test_a_delayed_gradient_is_the_samplers_own():
-    """Whatever has since become of the drawn token's logit, which is what an importance weight would weigh."""
+    """Whatever has since become of the drawn token's logit."""
     settings = _core.Settings(json.dumps({"algorithm": {"delayed_gradient": "on"}}))
     logits = np.random.default_rng(0).normal(size=5)
     drawn = np.eye(5)[0]

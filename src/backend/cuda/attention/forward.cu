@@ -108,7 +108,7 @@ HB_DEVICE void prefetch_segment(const KvStore& kv, const std::int32_t* pages, co
 
 /// A block waits on each of its steps in turn, so a processor wants as many as its shared memory holds.
 template <typename T>
-constexpr int kDecodeResidents = T::kDim == 64 ? 4 : 2;
+constexpr int kDecodeResidents = T::kDim == 64 ? 3 : 2;
 
 template <typename T>
 __global__ void __launch_bounds__(T::kThreads, T::kHopper ? kDecodeResidents<T> : 1)
