@@ -6,7 +6,7 @@
 namespace halfbyte::cuda {
 
 /// One group's share of a tile that has at most `Width` tokens.
-template <typename T, int Width>
+template <typename T, int Width, bool Expands>
 class Consumer {
  public:
   HB_DEVICE Consumer(const Job& product, const Tile& tile, int group)
@@ -15,7 +15,7 @@ class Consumer {
   HB_DEVICE void run(typename T::Pipeline& ring) {
     float weight_scales[T::kSlices];
     if constexpr (T::kFormat == Format::kNvfp4) load_weight_scales(weight_scales);
-    if (product_.expand.count > 0) prefetch_factors();
+    if constexpr (Expands) prefetch_factors();
     Shared stage = 0;
     HB_UNROLL
     for (auto& sums : sums_) Core::settle(sums);
@@ -45,10 +45,12 @@ class Consumer {
     for (auto& sums : sums_) Core::settle(sums);
     if constexpr (T::kFormat == Format::kNvfp4) apply_scales(stage, weight_scales);
     ring.release();
-#pragma unroll 1
-    for (const LowRank::Factor& factor : product_.expand) expand(factor);
     HB_UNROLL
     for (int slice = 0; slice < T::kSlices; ++slice) {
+      if constexpr (Expands) {
+#pragma unroll 1
+        for (const LowRank::Factor& factor : product_.expand) expand(factor, slice);
+      }
       if (product_.bias) add_bias(slice);
       if (T::kWeightRows == Along::kOutput && product_.add_to_y) add_previous(slice);
       if (product_.y.dtype == DType::kF32) {
@@ -207,38 +209,34 @@ class Consumer {
     }
   }
 
-  /// An adapter's second product goes on in the same sums, which `mma.sync` and `wgmma` lay out alike.
-  HB_DEVICE void expand(const LowRank::Factor& factor) {
+  /// An adapter's second product, 16 terms at a time. `mma.sync` lays its results out as `wgmma` does.
+  HB_DEVICE void expand(const LowRank::Factor& factor, int slice) {
     const auto rank = static_cast<int>(factor.thin.cols);
     const auto width = static_cast<int>(factor.weight.cols);
-    const auto stride = static_cast<int>(factor.thin.stride);
-    const int first = first_output(0) + thread_ / kWarp * 16 - factor.first;
-    if (first >= width || first + T::kSlices * kSquare <= 0) return;
+    const int first = first_output(slice) + thread_ / kWarp * 16 - factor.first;
+    if (first >= width || first + 16 <= 0) return;
     const auto pair_at = [](const Bf16* at) { return *reinterpret_cast<const std::uint32_t*>(at); };
     const Bf16* thin = factor.thin.row<Bf16>(tile_.first_row) + lane_index() % 4 * 2;
 #pragma unroll 1
     for (int term = 0; term < rank; term += kStep) {
       const bool is_whole = term + kStep <= rank;
       const Bf16* row = factor.weight.row<Bf16>(tile_.expert * rank + term + lane_index() / 4);
-      Fragment weights[T::kSlices];
+      Fragment weights;
       HB_UNROLL
-      for (int index = 0; index < 4 * T::kSlices; ++index) {
-        const int col = first + index / 4 * kSquare + index % 2 * 8 + lane_index() % 4 * 2;
-        const bool is_upper = index % 4 >= 2;
-        const bool exists = col >= 0 && col < width && (is_whole || !is_upper);
-        weights[index / 4][index % 4] = exists ? pair_at(row + (is_upper ? 8 * width : 0) + col) : 0;
+      for (int index = 0; index < 4; ++index) {
+        const int col = first + index % 2 * 8 + lane_index() % 4 * 2;
+        const bool exists = col >= 0 && col < width && (is_whole || index < 2);
+        weights[index] = exists ? pair_at(row + index / 2 * 8 * width + col) : 0;
       }
       HB_UNROLL
-      for (int index = 0; index < 4 * T::kSlices; ++index)
-        weights[index / 4][index % 4] = transposed(weights[index / 4][index % 4]);
+      for (std::uint32_t& pair : weights) pair = transposed(pair);
       HB_UNROLL
       for (int token = 0; token < Width; token += 8) {
-        const Bf16* own = thin + min(token + lane_index() / 4, tile_.rows - 1) * stride + term;
-        const std::uint32_t lower = pair_at(own);
-        const std::uint32_t upper = is_whole ? pair_at(own + 8) : 0;
+        const Bf16* own = thin + min(token + lane_index() / 4, tile_.rows - 1) * rank + term;
+        float terms[4] = {};
+        Core::add_16x8(terms, weights, pair_at(own), is_whole ? pair_at(own + 8) : 0);
         HB_UNROLL
-        for (int slice = 0; slice < T::kSlices; ++slice)
-          Core::add_16x8(sums_[slice] + token / 2, weights[slice], lower, upper);
+        for (int index = 0; index < 4; ++index) sums_[slice][token / 2 + index] += terms[index];
       }
     }
   }

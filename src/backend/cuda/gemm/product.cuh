@@ -12,7 +12,7 @@
 namespace halfbyte::cuda {
 
 /// An expert's last tile is often nearly empty, and then takes a narrower product.
-template <typename T>
+template <typename T, bool Expands>
 HB_DEVICE void consume(const Job& job, const TileTable<T>& tiles, int group) {
   constexpr int kNarrow = T::kTokens >= 64 && T::kSquares > 1 ? 32 : T::kTokens;
   await_earlier_kernels();
@@ -22,9 +22,9 @@ HB_DEVICE void consume(const Job& job, const TileTable<T>& tiles, int group) {
   for (int index = blockIdx.x; index < tiles.size(); index += gridDim.x) {
     const Tile tile = tiles[index];
     if (kNarrow < T::kTokens && __shfl_sync(kAllLanes, tile.rows, 0) <= kNarrow) {
-      Consumer<T, kNarrow>(job, tile, group).run(ring);
+      Consumer<T, kNarrow, Expands>(job, tile, group).run(ring);
     } else {
-      Consumer<T, T::kTokens>(job, tile, group).run(ring);
+      Consumer<T, T::kTokens, Expands>(job, tile, group).run(ring);
     }
   }
 }
@@ -39,7 +39,8 @@ HB_DEVICE void prefetch_weights(const Job& job) {
   }
 }
 
-template <typename T>
+/// Adapters have kernels of their own, since their epilogue costs registers.
+template <typename T, bool Expands>
 __global__ void __launch_bounds__(T::kThreads, T::kResidents)
     product_kernel(const __grid_constant__ Job job) {
   if constexpr (T::kCompiles) {
@@ -53,7 +54,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kResidents)
       Producer<T>(job, tiles).run();
     } else {
       if constexpr (T::kMovesRegisters) grow_registers<216>();
-      consume(job, tiles, group);
+      consume<T, Expands>(job, tiles, group);
     }
   }
 }
@@ -77,7 +78,7 @@ void launch_product(Context& context, const Product& product) {
   const Index most_tiles = std::min(rows, rows / T::kTokens + product.weight.experts) * job.tiles_across;
   const Index blocks =
       std::clamp<Index>(most_tiles, context.processors(), context.processors() * T::kResidents);
-  context.launch(product_kernel<T>,
+  context.launch(product.expand.count > 0 ? product_kernel<T, true> : product_kernel<T, false>,
                  {static_cast<unsigned>(blocks), T::kThreads, T::shared_bytes(product.weight.experts)}, job);
 }
 
