@@ -107,6 +107,7 @@ def test_each_missing_part_is_named(tiny_model, tmp_path, status, message):
     if status == 0 and Path(_core.__file__).with_name("libhalfbyte_cuda.so").exists():
         pytest.skip("this build has the CUDA back end")
     driver = f"int cuInit() {{ return {status}; }} int cuDeviceGetCount(int* n) {{ *n = 1; return 0; }}"
+    driver += "int cuDeviceGetAttribute(int* capability) { *capability = 9; return 0; }"
     build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(build, input=driver, text=True, check=True)
     environment = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}

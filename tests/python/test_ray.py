@@ -243,3 +243,15 @@ def test_trainers_on_two_hosts_survive_a_hung_sampler_and_a_cut_between_them(tin
         run.process.send_signal(signal.SIGTERM)
         run.end(-signal.SIGTERM)
     assert_sound(run, staleness=0)
+
+
+@long
+def test_weights_larger_than_the_object_store_still_arrive(tmp_path, monkeypatch):
+    model = support.make_model(tmp_path / "model", vocab_size=400_000)
+    monkeypatch.setenv("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", str(80 * 2**20))
+    arguments = [*tiny_run(model, tmp_path), "--steps=1", "--ray=local", "--set=run.save_checkpoints=false"]
+    with Hosts(1) as hosts:
+        run = Run(hosts, tmp_path, *arguments, settings={})
+        summary = run.end()
+    assert summary["finished"] and summary["logprob_diff_max"] == 0
+    assert "object store holds" in run.log

@@ -74,3 +74,22 @@ def test_a_driver_that_was_away_blames_no_worker(monkeypatch):
         stage.now += 1
         stage.workers.poll(0)
     stage.cluster.lose_sampler.assert_called_once_with(0)
+
+
+def test_samplers_start_with_the_trainers_choice_of_kernels(monkeypatch):
+    stage = Stage(monkeypatch, "abcde")
+    workers, cluster, launched = stage.workers, stage.cluster, []
+    cluster.awaits_kernels, cluster.spec = True, "auto"
+
+    def settle():
+        cluster.awaits_kernels, cluster.spec = False, "fp4"
+        return []
+
+    cluster.take_calls = settle
+    launch = workers._launch
+    workers._launch = lambda kind, argument, **more: (
+        launched.append(argument) or launch(kind, argument, **more)
+    )
+    with workers:
+        workers.start("setup")
+    assert launched == ["setup", "fp4", "fp4"]
