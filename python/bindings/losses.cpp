@@ -42,8 +42,7 @@ void bind_losses(nb::module_& module) {
   nb::class_<TokenLoss>(module, "TokenLoss")
       .def_ro("value", &TokenLoss::value)
       .def_ro("gradient", &TokenLoss::gradient)
-      .def_ro("kl", &TokenLoss::kl)
-      .def_ro("is_clipped", &TokenLoss::is_clipped);
+      .def_ro("kl", &TokenLoss::kl);
   module.def("advantages", &group_advantages, "settings"_a, "rewards"_a, "lengths"_a = std::vector<int>(),
              "roles"_a = std::vector<int>());
   module.def("response_loss", &response_loss, "settings"_a, "advantage"_a, "current"_a, "old"_a, "sampled"_a,
