@@ -2,14 +2,14 @@
 
 namespace {
 
-enum Fate { kEnds = 1, kFails = 2, kHangs = 3 };
+constexpr int kEnds = 1;
+constexpr int kFails = 2;  // Among more ranks it hangs.
 
 int fate = 0;
 int polls = 0;
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 
 int cuInit() { return 0; }
@@ -41,4 +41,3 @@ int ncclCommGetAsyncError(void* /*communicator*/, int* status) {
   return 0;
 }
 }
-// NOLINTEND(readability-identifier-naming)
