@@ -19,7 +19,8 @@ class EngineLearner;
 /// A model that samples and scores token ids. One thread uses it at a time.
 class Policy {
  public:
-  /// Opens a Hugging Face folder or a run's checkpoint, under the recipe that it records, if any.
+  /// Opens a Hugging Face folder, a run's checkpoint, or an adapter whose base is a folder here, under the
+  /// recipe that it records, if any.
   static Policy load(const std::filesystem::path& folder);
   static Policy load(const std::filesystem::path& folder, const Settings& settings);
 

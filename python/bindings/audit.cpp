@@ -14,7 +14,8 @@ using audit::Report;
 void construct(Audit* place, const std::filesystem::path& folder, const Settings& settings,
                std::optional<std::int64_t> random_seed, const std::vector<Tokens>& prompts,
                const std::vector<Tokens>& responses, Index budget, const OwnRounding& rounding) {
-  new (place) Audit(origin_of(folder, random_seed, rounding), settings, prompts, responses, budget);
+  new (place)
+      Audit(origin_of(folder, random_seed, rounding).merged(settings), settings, prompts, responses, budget);
 }
 
 void check(const std::filesystem::path& folder, const Settings& settings, Index budget) {

@@ -47,8 +47,12 @@ nb::object array_of(const HostTensor& tensor) {
   return to_array(std::move(wide), tensor.shape);
 }
 
-/// Cuts a parameter's values into the checkpoint's tensors.
+/// Cuts a parameter's values into the checkpoint's tensors. An adapter's factor stays whole.
 void add_parts(Named& named, const Parameter& parameter, const HostTensor& values) {
+  if (parameter.role == Role::kAdapter) {
+    named[parameter.name] = {values.dtype, {parameter.experts, parameter.rows, parameter.cols}, values.bytes};
+    return;
+  }
   auto next = values.bytes.begin();
   for (Index expert = 0; expert < parameter.experts; ++expert) {
     for (const Part& part : parameter.parts) {
@@ -75,6 +79,7 @@ Named masters(Engine& engine) {
 Named gradients(Engine& engine) {
   Named named;
   for (ParameterId id = 0; id < engine.model().parameters.size(); ++id) {
+    if (!engine.model().parameters[id].is_trainable) continue;
     engine.optimizer().show_gradient(id, [&](const Tensor& gradient) {
       add_parts(named, engine.model().parameters[id], fetch(engine.backend(), gradient));
     });

@@ -33,10 +33,12 @@ class SharedLoop {
 class SharedSupervision {
  public:
   SharedSupervision(const std::shared_ptr<SharedEngine>& shared,
-                    const std::optional<std::filesystem::path>& teacher)
+                    const std::optional<std::filesystem::path>& teacher, const std::string& adapter)
       : engine_(shared), supervision_(shared->use([&](Engine& engine) {
           return std::make_unique<Supervision>(
-              engine, teacher ? std::optional(Origin::in_folder(*teacher)) : std::nullopt);
+              engine, teacher ? std::optional(Origin::in_folder(*teacher).merged(
+                                    {.recipe = Recipe::named("bf16"), .lora = {.adapter = adapter}}))
+                              : std::nullopt);
         })) {}
   SharedSupervision(const SharedSupervision&) = delete;
   SharedSupervision& operator=(const SharedSupervision&) = delete;
@@ -147,8 +149,8 @@ void bind_loop(nb::module_& module) {
            "ticket"_a, "demonstrations"_a);
 
   nb::class_<SharedSupervision>(module, "Supervision", "src/rl/supervision.h describes the methods.")
-      .def(nb::init<std::shared_ptr<SharedEngine>, std::optional<std::filesystem::path>>(), "engine"_a,
-           "teacher"_a = nb::none())
+      .def(nb::init<std::shared_ptr<SharedEngine>, std::optional<std::filesystem::path>, std::string>(),
+           "engine"_a, "teacher"_a = nb::none(), "adapter"_a = "")
       .def_static("teacher_bytes", &teacher_bytes, "folder"_a, "settings"_a, "capacity"_a, "longest_prompt"_a)
       .def("evaluate", &SharedSupervision::evaluate, "demonstrations"_a);
 

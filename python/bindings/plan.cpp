@@ -1,5 +1,6 @@
 #include "bindings.h"
 #include "checkpoint/model_folder.h"
+#include "engine/fit.h"
 #include "settings/fields.h"
 
 namespace halfbyte::python {
@@ -36,12 +37,21 @@ nb::dict describe(const MemoryPlan& plan) {
 
 namespace {
 
-nb::dict plan(const std::filesystem::path& folder, const Settings& settings, bool training,
-              const Capacity& capacity, int longest_prompt, int trainers) {
-  const Model model = Origin::in_folder(folder).model(settings);
+Workload workload_of(const Settings& settings, bool training, const Capacity& capacity, int longest_prompt,
+                     int trainers) {
+  return {settings, training ? Purpose::kTraining : Purpose::kInference, capacity, longest_prompt,
+          trainers > 0 ? std::optional(Rank{0, trainers}) : std::nullopt};
+}
+
+nb::dict plan(const std::filesystem::path& folder, Settings settings, bool training, const Capacity& capacity,
+              int longest_prompt, int trainers) {
+  const Workload workload = workload_of(settings, training, capacity, longest_prompt, trainers);
+  const Model given = Origin::in_folder(folder).model(settings);
+  if (settings.recipe.preset == "auto") settings.recipe = recipe_that_fits(given, workload);
+  const Model model = given.under(settings.recipe);
   nb::dict result =
-      describe(plan_memory(model, settings, training ? Purpose::kTraining : Purpose::kInference, capacity,
-                           longest_prompt, trainers > 0 ? std::optional(Rank{0, trainers}) : std::nullopt));
+      describe(plan_memory(model, settings, workload.purpose, capacity, longest_prompt, workload.rank));
+  result["shrunk"] = weight_bytes(model) < weight_bytes(given) ? nb::cast(settings) : nb::none();
   const Index batch =
       std::min<Index>(Index{settings.rl.prompts} * settings.rl.group, settings.engine.max_sequences);
   const Index context = longest_prompt + settings.sampling.max_tokens / 2;
@@ -72,6 +82,9 @@ void bind_plan(nb::module_& module) {
       .def_ro("device_bytes", &Capacity::device_bytes)
       .def_ro("host_bytes", &Capacity::host_bytes)
       .def_ro("is_integrated", &Capacity::is_integrated);
+  nb::class_<Workload>(module, "Workload")
+      .def(nb::new_(&workload_of), "settings"_a, "training"_a, "capacity"_a, "longest_prompt"_a,
+           "trainers"_a = 0);
   module.def("plan", &plan, "folder"_a, "settings"_a, "training"_a, "capacity"_a, "longest_prompt"_a,
              "trainers"_a = 0);
   nb::borrow<nb::class_<SharedEngine>>(module.attr("Engine"))

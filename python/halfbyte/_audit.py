@@ -48,7 +48,7 @@ def audit(config: Config, *, tokens: int, budget: str | None, is_text: bool) -> 
     changed = {k: v for k, v in changed_from_preset("recipe", recipe).items() if k not in _KEEP_KEYS}
     kept = {"none": [], "last": report.last, "sensitive": report.sensitive}
     return {
-        "model": str(config.model.path),
+        "model": config.model_name,
         "device": work.device,
         "text": "data" if is_text else "sampled",
         **_figures(report.totals),

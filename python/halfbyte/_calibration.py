@@ -10,6 +10,7 @@ from halfbyte import _core
 from halfbyte._config import Config
 from halfbyte._console import Progress
 from halfbyte._errors import InputError
+from halfbyte._plan import describe_shrinking
 from halfbyte._records import check_free_space
 from halfbyte._text import Tokenizer, read_json_object
 
@@ -23,14 +24,19 @@ class Calibrated(NamedTuple):
     """With the recipe that was chosen."""
 
     rounding: _core.Rounding | None
-    """Unless it is the model folder's own, or there is none."""
+    """Unless there is none, or it is in the folder of a whole model that trains."""
 
     record: dict[str, Any]
     """What was measured, as precision.json holds it."""
 
 
 def calibrate(
-    config: Config, folder: Path, tokenizer: Tokenizer | None, prompts: Sequence[Sequence[int]], measure: bool
+    config: Config,
+    folder: Path,
+    tokenizer: Tokenizer | None,
+    prompts: Sequence[Sequence[int]],
+    measure: bool,
+    workload: _core.Workload | None,
 ) -> Calibrated:
     """Without `measure`, it does only what the recipe needs, which may be nothing."""
     is_random = config.model.random_weights
@@ -51,11 +57,12 @@ def calibrate(
             config.settings,
             config.native["rl"]["seed"] if is_random else None,
             [prompts[index] for index in range(0, len(prompts), stride)],
-            _first_token(folder),
+            first_token(folder),
             tokenizer.size if tokenizer else 0,
             tokenizer.eos_token_ids if tokenizer else [],
             file,
             measure and not is_random,
+            workload,
         )
         chooses = len(work.measured) > 1
         if work.fits:
@@ -68,6 +75,8 @@ def calibrate(
                 raise
             _log.warning(f"the KL from BF16 was not measured: {error}")
         rounding = _core.Rounding(file) if file.exists() else None  # It stays open.
+    if config.has_adapter:
+        rounding = work.rounding
 
     chosen = config.with_settings(work.settings)
     rows = [_row(each) for each in work.measured] if work.is_done else []
@@ -79,6 +88,18 @@ def calibrate(
     }
     if rows:
         _report(record, chosen.native["recipe"], chooses)
+    if work.shrinks:
+        roomy = work.measured[work.chosen].kl_on_a_larger_card if rows else None
+        record |= {
+            "quantized_to_fit": describe_shrinking(chosen.native["recipe"]),
+            "kl_on_a_larger_card": roomy,
+        }
+        cost = (
+            "a quantized checkpoint has no BF16 weights to measure the cost against"
+            if roomy is None
+            else f"that takes the KL from BF16 from {roomy:.4f} to {record['kl_from_bf16']:.4f} nats a token"
+        )
+        _log.info(f"to fit in memory, auto takes {record['quantized_to_fit']}; {cost}")
     return Calibrated(chosen, rounding, record)
 
 
@@ -101,7 +122,7 @@ def _run(work: _core.Calibration, config: Config, has_prompts: bool) -> None:
             progress.update(int(100 * work.progress))
 
 
-def _first_token(folder: Path) -> int:
+def first_token(folder: Path) -> int:
     """What an unprompted sample starts from: the token that begins a document, or else ends one."""
     config = read_json_object(folder / "config.json")
     named = [config.get(key) for key in ("bos_token_id", "eos_token_id")]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
+from halfbyte._calibration import first_token
 from halfbyte._config import Config
 from halfbyte._config.config import is_given
 from halfbyte._errors import InputError
@@ -43,7 +44,8 @@ def _clear_interrupted(out: Path) -> None:
     """Refuses a folder that holds anything but what an interrupted export has left."""
     with writing(out):
         for staged in (path for path, name in staged_in(out).items() if name == "export"):
-            if (staged / "config.json").exists():  # Its other files may have been moved into place.
+            if (staged / "config.json").exists() or _core.is_adapter(staged):
+                # Its other files may have been moved into place.
                 SavedFolder(out).discard(keep_folder=True)
             remove_staged(staged)
         entries = list(out.iterdir())
@@ -58,10 +60,15 @@ def _clear_interrupted(out: Path) -> None:
 
 
 def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int) -> dict[str, Any]:
+    if format == "peft" and not config.native["lora"]["adapter"]:
+        raise InputError(
+            f"--format peft writes an adapter, and {config.model_name} is a whole model; "
+            "train one with --lora"
+        )
     files = ModelFiles.find(config)
     # No quantized export is smaller than four bits and a share of a scale for each weight.
-    least = files.plain_bytes(config)
-    least = least + files.rounding_bytes(config) if format == "hf" else least * 9 // 32
+    least = files.trained_bytes(config) if format == "peft" else files.plain_bytes(config)
+    least = least + files.rounding_bytes(config) if format in ("hf", "peft") else least * 9 // 32
     check_free_space(out, least, "the weights", "choose another --out")
     prompts: Sequence[list[int]] = []
     if is_given(config.data.source):
@@ -83,6 +90,7 @@ def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int
             vocabulary,
             ends,
             files.rounding,
+            first_token(files.folder),
         )
         files.complete(staged, config.native["sampling"]["stop_token_ids"])
         SavedFolder(out).fill(staged)
@@ -90,7 +98,7 @@ def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int
 
     recipe, warnings = config.native["recipe"], report.warnings
     input_scales = None
-    if format != "hf" and recipe["format"] == "nvfp4" and recipe["activation_scope"] != "none":
+    if format not in ("hf", "peft") and recipe["format"] == "nvfp4" and recipe["activation_scope"] != "none":
         if prompts:
             input_scales = "calibrated"
         elif report.declares_activations:
@@ -105,6 +113,7 @@ def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int
         "out": str(out),
         "format": format,
         "recipe": recipe["preset"],
+        **({"base": "@".join(filter(None, _core.adapter_base(out)))} if format == "peft" else {}),
         "shards": len(shards),
         "bytes": sum(shard.stat().st_size for shard in shards),
         "input_scales": input_scales,

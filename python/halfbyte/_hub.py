@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from halfbyte import _core
 from halfbyte._errors import InputError
 from halfbyte._text import TOKENIZER_FILES, optional_json_object, read_json_object
 
@@ -18,18 +19,45 @@ _log = logging.getLogger("halfbyte")
 _WEIGHTS = "model.safetensors"
 _ROUNDING = "halfbyte.rounding"
 _INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
     "halfbyte.json",
     _INDEX,
+    ADAPTER_CONFIG,
     *TOKENIZER_FILES,
 )
 
 
 def resolve_model(name: str | os.PathLike[str], *, weights: bool = True, revision: str = "") -> Path:
-    """The folder of a model given by path or hub id. With `weights=False` no safetensors are downloaded."""
+    """The folder of a whole model given by path or hub id. With `weights=False` none are downloaded."""
+    return _with_config(name, _find(name, weights, revision))
+
+
+def resolve_model_or_adapter(name: str | os.PathLike[str], revision: str = "") -> Path:
+    """Of a model it downloads no weights, and of an adapter all."""
+    folder = _find(name, False, revision)
+    return folder if _core.is_adapter(folder) else _with_config(name, folder)
+
+
+def base_of(adapter: Path) -> str:
+    """The base that an adapter names: a folder, or a hub id with any revision."""
+    name, revision = _core.adapter_base(adapter)
+    for folder in (Path(name).expanduser(), adapter / name) if name else ():
+        if (folder / "config.json").is_file():
+            return os.path.abspath(folder)
+    if looks_like_hub_id(name):
+        return f"{name}@{revision}" if revision else name
+    fault = f"its base, {name}, is not there" if name else "it names no base"
+    raise InputError(
+        f"{adapter} is an adapter, and {fault}; give the base as --model, with --set lora.adapter={adapter}"
+    )
+
+
+def _find(name: str | os.PathLike[str], weights: bool, revision: str) -> Path:
     folder = Path(name).expanduser()
     if folder.is_file():
         if folder.name == "config.json" and not weights:
@@ -39,7 +67,16 @@ def resolve_model(name: str | os.PathLike[str], *, weights: bool = True, revisio
         if not looks_like_hub_id(os.fspath(name)):
             raise InputError(f'{name}: no such folder; give a model folder or a hub id like "owner/name"')
         folder = _download(*_pinned(os.fspath(name), revision, "model"), weights)
+    return folder
+
+
+def _with_config(name: str | os.PathLike[str], folder: Path) -> Path:
     if not (folder / "config.json").is_file():
+        if _core.is_adapter(folder):
+            raise InputError(
+                f"{name} is an adapter, and a whole model is needed here; "
+                "merge it into its base with `halfbyte export --format hf`"
+            )
         inner = min(folder.glob("*/config.json"), default=None)
         mend = f"did you mean {inner.parent}?" if inner else "give a model saved in the Hugging Face layout"
         raise InputError(f"{name} has no config.json; {mend}")
@@ -170,10 +207,17 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
     def fetch(files: list[str]) -> None:
         if not all((folder / file).is_file() for file in files):
             with hub_access(name, "model"):
-                # With config.json among them, the client does not warn that no file matched.
-                patterns = ["config.json", *map(glob.escape, files)]
+                # With a config among them, the client does not warn that no file matched.
+                patterns = ["config.json", ADAPTER_CONFIG, *map(glob.escape, files)]
                 snapshot_download(name, revision=folder.name, allow_patterns=patterns)
 
+    if (folder / ADAPTER_CONFIG).is_file() and not (folder / _INDEX).is_file():
+        fetch([_WEIGHTS] if (folder / "config.json").is_file() else [])  # It may be merged into those.
+        if _core.is_adapter(folder):
+            fetch(
+                [_ADAPTER_WEIGHTS, _ROUNDING] if (folder / "halfbyte.json").is_file() else [_ADAPTER_WEIGHTS]
+            )
+            return folder
     asked: list[str] = []
     with suppress(InputError):  # Only what is saved from the model needs its code.
         while weights and (code := code_files(folder)) != asked:

@@ -42,12 +42,14 @@ class Learner(Policy):
         super().__init__(config)
         self._turn = threading.RLock()
         self._learner = _core.Learner(self._engine)
+        state = _folder_of_state(config)
         try:
-            self._learner.reopen(self._files.folder)
+            if state:
+                self._learner.reopen(state)
         except InputError as error:
             raise InputError(
                 f"cannot reopen the optimizer's state: {error}\nTo start from the weights alone, "
-                f"move {self._files.folder / 'optimizer'} away."
+                f"move {state}/optimizer away."
             ) from None
 
     @classmethod
@@ -62,19 +64,18 @@ class Learner(Policy):
         """Opens a model for training. A folder that `save` wrote brings its optimizer's state and settings.
 
         Args:
-            model: A Hugging Face folder or hub id, a run's checkpoint, or a saved learner.
+            model: A Hugging Face folder or hub id, a run's checkpoint, an adapter, or a saved learner.
             recipe: A preset. By default the recipe that the folder records, or else "nvfp4".
             device: "auto" (the default), "cpu" or "cuda".
-            lora: Must be 0: every weight is trained.
+            lora: The rank of a new adapter, which trains while the rest is frozen. 0 trains every weight,
+                unless `model` is an adapter.
             set: Further settings, such as `{"optimizer.clip_norm": 0}`.
         """
-        if lora != 0:
-            raise InputError(f"lora is {lora!r}, but this release has no adapters; 0 trains every weight")
-        layers = read_layers(None, {"model": model, "recipe": recipe, "device": device}, set)
-        given = build_config(layers).model
-        saved = _core.saved_learner_settings(
-            resolve_model(given.path, weights=False, revision=given.revision)
+        layers = read_layers(
+            None, {"model": model, "recipe": recipe, "device": device, "lora": lora or None}, set
         )
+        state = _folder_of_state(build_config(layers))
+        saved = _core.saved_learner_settings(state) if state else "{}"
         return cls(build_config([*read_layers(None, {}, json.loads(saved)), *layers]))
 
     def generate(
@@ -141,13 +142,14 @@ class Learner(Policy):
         return {"step": step, "lr": rate, "grad_norm": norm, "updates_skipped": int(is_skipped)}
 
     def save(self, folder: str | os.PathLike[str], *, optimizer: bool = True) -> Path:
-        """Writes a Hugging Face folder, with the optimizer's state in a subfolder, and returns its path.
+        """Writes a Hugging Face folder, or an adapter as PEFT does, and returns its path.
 
-        It replaces an earlier save. If another's model is there, it goes beside it, as FOLDER-2.
+        The optimizer's state goes in a subfolder. It replaces an earlier save. If another's model is there,
+        it goes beside it, as FOLDER-2.
         """
         path = Path(os.path.abspath(os.path.expanduser(folder)))
         with self._turn, staging(path) as staged:
-            needed = self._files.plain_bytes(self._config) + self._files.rounding_bytes(self._config)
+            needed = self._files.trained_bytes(self._config) + self._files.rounding_bytes(self._config)
             needed += optimizer * self._engine.state_bytes
             check_free_space(path.parent, needed, "the learner", "choose another folder")
             if self._learner.has_gradient:
@@ -178,6 +180,15 @@ class Learner(Policy):
             encoded[index], reply = encode_reply(tokenizer, chat, data.system_prompt, data.template_args)
             tokens.append(reply)
         return encoded, tokens
+
+
+def _folder_of_state(config: Config) -> Path | None:
+    """Where `save` would have put the state of what now trains. A new adapter has none."""
+    if adapter := config.native["lora"]["adapter"]:
+        return Path(adapter)
+    if config.has_adapter:
+        return None
+    return resolve_model(config.model.path, weights=False, revision=config.model.revision)
 
 
 def _token_weights(values: ArrayLike, index: int) -> NDArray[np.float32]:

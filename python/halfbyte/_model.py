@@ -16,6 +16,7 @@ from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._errors import InputError
 from halfbyte._hub import code_files, resolve_model
+from halfbyte._plan import workload_of
 from halfbyte._records import write_atomically, writing
 from halfbyte._text import TOKENIZER_FILES, Tokenizer, optional_json_object
 from halfbyte._text.tokenizer import listed_ids
@@ -37,24 +38,45 @@ class ModelFiles:
     precision: dict[str, Any] | None = None
     """What `calibrated` measured."""
 
+    adapter: Path | None = None
+    """The one to start from. `folder` is its base."""
+
     @classmethod
     def find(cls, config: Config) -> "ModelFiles":
         model = config.model
         folder = resolve_model(model.path, weights=not model.random_weights, revision=model.revision)
-        tokenizer = Tokenizer.load(folder)
-        return cls(folder, tokenizer and tokenizer.limited_to(_core.max_positions(folder)))
+        adapter = config.native["lora"]["adapter"]
+        files = cls(folder, None, adapter=Path(adapter) if adapter else None)
+        tokenizer = Tokenizer.load(files._tokenizer_folder)
+        return replace(files, tokenizer=tokenizer and tokenizer.limited_to(_core.max_positions(folder)))
+
+    @property
+    def _tokenizer_folder(self) -> Path:
+        """An adapter may have been trained with a chat template of its own."""
+        return self.adapter if self.adapter and (self.adapter / "tokenizer.json").is_file() else self.folder
 
     def calibrated(
-        self, config: Config, prompts: Sequence[Sequence[int]] = (), *, measure: bool = False
+        self,
+        config: Config,
+        prompts: Sequence[Sequence[int]] = (),
+        *,
+        measure: bool = False,
+        workload: _core.Workload | None = None,
     ) -> tuple[Config, "ModelFiles"]:
-        """Fits and chooses what the recipe leaves open, and returns what an engine should be opened with."""
-        config, rounding, precision = calibrate(config, self.folder, self.tokenizer, prompts, measure)
+        """Fits and chooses what the recipe leaves open, and returns what an engine should be opened with.
+
+        `auto` makes room for the `workload`, which by default is inference.
+        """
+        workload = workload or workload_of(config, training=False)
+        config, rounding, precision = calibrate(
+            config, self.folder, self.tokenizer, prompts, measure, workload
+        )
         return config, replace(self, rounding=rounding, precision=precision)
 
     def open_engine(self, config: Config, *, training: bool, longest_prompt: int = 1024) -> _core.Engine:
         files = self
         if self.precision is None:
-            config, files = self.calibrated(config)
+            config, files = self.calibrated(config, workload=workload_of(config, training, longest_prompt))
         seed = config.native["rl"]["seed"] if config.model.random_weights else None
         texts = self.token_texts(config.native["sampling"]["stop"])
         engine = _core.Engine.open(
@@ -103,18 +125,24 @@ class ModelFiles:
 
     def plain_bytes(self, config: Config) -> int:
         """The size of the weights when they are saved unquantized."""
-        width = 4 if config.native["recipe"]["format"] == "fp32" else 2
-        return width * _core.parameter_count(self.folder, config.settings)
+        return _width(config) * _core.parameter_count(self.folder, config.settings)
+
+    def trained_bytes(self, config: Config) -> int:
+        """The most that the weights which train take in a file. PEFT's repeat a factor that modules share."""
+        if not config.has_adapter:
+            return self.plain_bytes(config)
+        return 2 * _width(config) * _core.adapter_parameter_count(self.folder, config.settings)
 
     def rounding_bytes(self, config: Config) -> int:
-        """The most that a calibrated rounding adds to that."""
+        """The most that a calibrated rounding adds to either."""
         return self.plain_bytes(config) * 17 // 32 if config.native["recipe"]["calibration_tokens"] else 0
 
     def copy_tokenizer(self, destination: Path) -> None:
         """With its chat templates, and the code that the model's configs name."""
-        for pattern in (*TOKENIZER_FILES, *code_files(self.folder)):
-            for path in filter(Path.is_file, self.folder.glob(pattern)):
-                copy = destination / path.relative_to(self.folder)
+        wanted = [(self._tokenizer_folder, pattern) for pattern in TOKENIZER_FILES]
+        for folder, pattern in wanted + [(self.folder, name) for name in code_files(self.folder)]:
+            for path in filter(Path.is_file, folder.glob(pattern)):
+                copy = destination / path.relative_to(folder)
                 with writing(copy):
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, copy)
@@ -122,6 +150,8 @@ class ModelFiles:
     def complete(self, saved: Path, stop_token_ids: Sequence[int]) -> None:
         """Adds to a folder that the engine saved what other programs need to run the model as we did."""
         self.copy_tokenizer(saved)
+        if _core.is_adapter(saved):
+            return
         path, config = saved / "generation_config.json", optional_json_object(saved / "config.json")
         # With this file there, transformers looks for no token in config.json.
         tokens = {key: config[key] for key in _GENERATION_TOKENS if config.get(key) is not None}
@@ -133,10 +163,22 @@ class ModelFiles:
             write_atomically(path, json.dumps(generation | {"eos_token_id": ends}, indent=2) + "\n")
 
 
+def _width(config: Config) -> int:
+    return 4 if config.native["recipe"]["format"] == "fp32" else 2
+
+
 def describe(engine: AnyEngine) -> str:
-    recipe = recipe_name(engine.settings.sections()["recipe"])
+    settings = engine.settings.sections()
+    recipe, lora = recipe_name(settings["recipe"]), settings["lora"]
+    adapter = (
+        " under an adapter"
+        if lora["adapter"]
+        else f" under an adapter of rank {lora['rank']}"
+        if lora["rank"]
+        else ""
+    )
     unit, suffix = (1e9, "B") if engine.parameters >= 1e9 else (1e6, "M")
-    return f"{engine.parameters / unit:.3g}{suffix} parameters, recipe {recipe}, on {engine.device}"
+    return f"{engine.parameters / unit:.3g}{suffix} parameters{adapter}, recipe {recipe}, on {engine.device}"
 
 
 def token_ids(values: Any, name: str) -> list[int]:

@@ -23,7 +23,7 @@ _RECORD_VERSION = 1
 
 _STAGED = re.compile(r"\.(.+)\.halfbyte-[0-9a-f]{8}\.partial")
 # A folder counts as whole by one of these, so they are the first to go and the last to come.
-_SEALS = ("manifest.json", "config.json")
+_SEALS = ("manifest.json", "config.json", "adapter_config.json")
 _BLOCK_BYTES = 2**16
 
 

@@ -48,7 +48,29 @@ def make_plan(
     if is_stand_in:
         _log.warning("the model does not fit this machine, so this is the plan for an H200; see --card")
     plan = _core.plan(folder, config.settings, training, capacity, prompt_tokens, trainers)
+    shrunk = plan.pop("shrunk")
+    plan["quantized_to_fit"] = describe_shrinking(shrunk.sections()["recipe"]) if shrunk else None
     return plan | {"trainers": trainers, "kv_tokens": 0, "kv_room_tokens": 0} if trainers else plan
+
+
+def workload_of(config: Config, training: bool, longest_prompt: int = 1024) -> _core.Workload | None:
+    """What `auto` must make room for. Of another machine's cards, only a cap tells the size."""
+    if config.native["recipe"]["preset"] != "auto":
+        return None
+    address = config.cluster.address if training else ""
+    if address in ("", "local"):
+        capacity = _core.Capacity.free(config.settings)
+    else:
+        capacity = _core.Capacity(config.native["engine"]["device"] != "cpu", 2**60, 2**60)
+    return _core.Workload(
+        config.settings, training, capacity, longest_prompt, config.cluster.trainers if address else 0
+    )
+
+
+def describe_shrinking(recipe: Mapping[str, Any]) -> str:
+    """What `auto` has quantized beyond the usual, so that a run fits."""
+    bits = 4 if recipe["quantize_attention"] else 8 if recipe["eight_bit"] else 0
+    return "every layer's MLPs in 4 bits" + (f", and attention in {bits}" if bits else "")
 
 
 def describe_plan(plan: Mapping[str, Any]) -> str:

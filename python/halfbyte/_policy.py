@@ -54,7 +54,7 @@ class Policy:
         """Opens a model, and quantizes it as it loads.
 
         Args:
-            model: A Hugging Face folder or hub id, or a run's checkpoint.
+            model: A Hugging Face folder or hub id, a run's checkpoint, or an adapter, which finds its base.
             recipe: A preset. By default the recipe that the folder records, or else "nvfp4".
             device: "auto" (the default), "cpu" or "cuda".
             set: Further settings, such as `{"recipe.keep_last_layers": 2}`.
@@ -62,7 +62,7 @@ class Policy:
         return cls(load_config(None, {"model": model, "recipe": recipe, "device": device}, set))
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._config.model.path}: {describe(self._engine)}>"
+        return f"<{type(self).__name__} {self._config.model_name}: {describe(self._engine)}>"
 
     def generate(
         self,

@@ -1,12 +1,36 @@
 #include "halfbyte/policy.h"
 
 #include "calibration/calibration.h"
+#include "checkpoint/adapter_folder.h"
 #include "checkpoint/quantization_config.h"
+#include "checkpoint/recipe_file.h"
 #include "core/check.h"
 #include "engine/learner.h"
 #include "settings/checks.h"
 
 namespace halfbyte {
+namespace {
+
+std::filesystem::path base_folder_of(const std::filesystem::path& folder) {
+  if (!AdapterFolder::is_in(folder)) return folder;
+  const std::string base = AdapterFolder(folder).base().name;
+  require(std::filesystem::is_directory(base), folder.string(), " is an adapter of \"", base,
+          "\", which is no folder here; load the base's folder, with this one as lora.adapter");
+  return base;
+}
+
+/// An adapter's folder stands for its base under `lora.adapter`.
+Settings with_adapter(Settings settings, const std::filesystem::path& folder) {
+  if (AdapterFolder::is_in(folder)) settings.lora.adapter = folder.string();
+  return settings;
+}
+
+std::unique_ptr<Engine> open_folder(const std::filesystem::path& folder, const Settings& settings,
+                                    Purpose purpose) {
+  return open_calibrated(Origin::in_folder(base_folder_of(folder)), with_adapter(settings, folder), purpose);
+}
+
+}  // namespace
 
 Policy::Policy(std::unique_ptr<Engine> engine) : engine_(std::move(engine)) {}
 Policy::Policy(Policy&&) noexcept = default;
@@ -14,11 +38,13 @@ Policy& Policy::operator=(Policy&&) noexcept = default;
 Policy::~Policy() = default;
 
 Policy Policy::load(const std::filesystem::path& folder) {
-  return load(folder, {.recipe = default_recipe(folder).value_or(Recipe{})});
+  std::optional<Recipe> recipe = read_recipe_file(folder);
+  if (!recipe) recipe = default_recipe(base_folder_of(folder));
+  return load(folder, {.recipe = recipe.value_or(Recipe{})});
 }
 
 Policy Policy::load(const std::filesystem::path& folder, const Settings& settings) {
-  return Policy(open_calibrated(Origin::in_folder(folder), settings, Purpose::kInference));
+  return Policy(open_folder(folder, settings, Purpose::kInference));
 }
 
 std::vector<Rollout> Policy::generate(std::span<const Tokens> prompts, const SamplingSettings& sampling,
@@ -38,8 +64,10 @@ Learner& Learner::operator=(Learner&&) noexcept = default;
 Learner::~Learner() = default;
 
 Learner Learner::load(const std::filesystem::path& folder, const Settings& settings) {
-  Learner learner(open_calibrated(Origin::in_folder(folder), settings, Purpose::kTraining));
-  learner.learner_->reopen(folder);
+  Learner learner(open_folder(folder, settings, Purpose::kTraining));
+  const LoraSettings& lora = learner.engine().settings().lora;
+  if (!lora.is_on() || !lora.adapter.empty())
+    learner.learner_->reopen(lora.is_on() ? std::filesystem::path(lora.adapter) : folder);
   return learner;
 }
 

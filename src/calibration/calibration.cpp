@@ -5,6 +5,7 @@
 #include <random>
 #include <utility>
 
+#include "checkpoint/adapter_record.h"
 #include "checkpoint/quantization_config.h"
 #include "checkpoint/recipe_file.h"
 #include "core/check.h"
@@ -28,16 +29,25 @@ int usual_calibration_tokens(const Model& model) {
   return static_cast<int>(std::min<Index>(tokens, 1 << 18));
 }
 
-/// The recipe that the folder's rounding was fitted for, if it has one.
-std::optional<Recipe> fitted_recipe(const Origin& origin) {
+/// Whether the rounding is the one that the starting adapter was trained under.
+bool has_adapters_rounding(const Origin& origin, const Settings& settings) {
+  if (settings.lora.adapter.empty() || !origin.config.rounding) return false;
+  const std::optional<AdapterRecord> record = AdapterRecord::read(settings.lora.adapter);
+  return record && record->rounding == fingerprint_of(origin.config.rounding.get());
+}
+
+/// The recipe that the origin's rounding was fitted for, if it has one.
+std::optional<Recipe> fitted_recipe(const Origin& origin, const Settings& settings) {
+  if (has_adapters_rounding(origin, settings)) return read_recipe_file(settings.lora.adapter);
   return origin.config.rounding && !origin.folder.empty() ? read_recipe_file(origin.folder) : std::nullopt;
 }
 
 /// Whether the model's rounding serves, so that a trained policy keeps its very bits.
-bool is_fitted(const Origin& origin, const Recipe& recipe) {
-  const std::optional<Recipe> fitted = fitted_recipe(origin);
+bool is_fitted(const Origin& origin, const Settings& settings) {
+  const Recipe& recipe = settings.recipe;
+  const std::optional<Recipe> fitted = fitted_recipe(origin, settings);
   return Model(origin.config, recipe).has_rounding() &&
-         (!fitted || recipe.calibration_tokens <= 0 ||
+         (!fitted || recipe.calibration_tokens <= 0 || has_adapters_rounding(origin, settings) ||
           recipe.calibration_tokens == fitted->calibration_tokens);
 }
 
@@ -55,13 +65,17 @@ std::vector<MeasuredRecipe> candidates_for(const Recipe& recipe) {
 
 }  // namespace
 
-bool Calibration::is_needed(const Origin& origin, const Recipe& recipe) {
-  return recipe.preset == "auto" || recipe.calibration_tokens < 0 || !is_fitted(origin, recipe);
+bool Calibration::is_needed(const Origin& origin, const Settings& settings) {
+  return settings.recipe.preset == "auto" || settings.recipe.calibration_tokens < 0 ||
+         !is_fitted(origin.as_base(settings), settings);
 }
 
-Calibration::Calibration(Origin origin, const Settings& settings, CalibrationPrompts prompts,
-                         std::filesystem::path file, bool measures)
-    : origin_(std::move(origin)), settings_(settings), prompts_(std::move(prompts)), file_(std::move(file)) {
+Calibration::Calibration(const Origin& origin, const Settings& settings, CalibrationPrompts prompts,
+                         std::filesystem::path file, bool measures, const std::optional<Workload>& workload)
+    : origin_(origin.as_base(settings)),
+      settings_(settings),
+      prompts_(std::move(prompts)),
+      file_(std::move(file)) {
   Recipe& recipe = settings_.recipe;
   // A quantized checkpoint has no unquantized model to fit to or to measure against.
   if (const std::optional<Recipe> stored =
@@ -72,13 +86,21 @@ Calibration::Calibration(Origin origin, const Settings& settings, CalibrationPro
       recipe.kv_format = given.kv_format;
       recipe.backward = given.backward;
       recipe.trainer_format = given.trainer_format;
+      recipe.calibration_tokens = 0;
+      shrink_to_fit(workload);
     }
     recipe.calibration_tokens = 0;
     is_done_ = true;
     return;
   }
-  fits_ = !is_fitted(origin_, recipe);
-  if (const std::optional<Recipe> fitted = fitted_recipe(origin_);
+  if (recipe.preset == "auto") {
+    // Random weights under adapters serve to size a run, and have nothing to be fitted to.
+    if (origin_.folder.empty() && settings_.lora.is_on())
+      recipe.calibration_tokens = std::max(recipe.calibration_tokens, 0);
+    shrink_to_fit(workload);
+  }
+  fits_ = !is_fitted(origin_, settings_);
+  if (const std::optional<Recipe> fitted = fitted_recipe(origin_, settings_);
       fitted && !fits_ && recipe.calibration_tokens != 0) {
     recipe.calibration_tokens = fitted->calibration_tokens;
     if (recipe.preset == "auto") {
@@ -96,6 +118,24 @@ Calibration::Calibration(Origin origin, const Settings& settings, CalibrationPro
     measured_ = candidates_for(recipe);
   }
   is_done_ = measured_.empty();
+}
+
+void Calibration::shrink_to_fit(const std::optional<Workload>& workload) {
+  if (!workload) return;
+  const Model model = origin_.model(settings_);
+  const Recipe roomy = std::exchange(settings_.recipe, recipe_that_fits(model, *workload));
+  const Model smaller = model.under(settings_.recipe);
+  if (weight_bytes(smaller) < weight_bytes(model)) roomy_ = roomy;
+  // Trained weights keep their rounding in memory, so a run may fit only without one. If it does not fit even
+  // then, it is refused before the minutes of calibrating.
+  if (!halfbyte::fits(smaller, *workload)) {
+    Settings plain = workload->settings;
+    plain.recipe = settings_.recipe;
+    plain.recipe.calibration_tokens = 0;
+    plan_memory(model.under(plain.recipe), plain, workload->purpose, workload->capacity,
+                workload->longest_prompt, workload->rank);
+    settings_.recipe.calibration_tokens = 0;
+  }
 }
 
 double Calibration::progress() const {
@@ -140,9 +180,10 @@ void Calibration::start_sweep() {
     layer = std::max(layer, layerwise::Layer::bytes(plain, index, held_out_->batch_rows, false) +
                                 layerwise::Layer::bytes(model, index, held_out_->batch_rows, false));
   }
-  const Index needed = layer + (fits_ ? Fitter::bytes(model, *fitting_) : 0) +
-                       layerwise::Ends::bytes(plain, held_out_->batch_rows, false) +
-                       layerwise::Sweep::bytes(model.config, *held_out_, std::ssize(measured_) + 1, false);
+  const Index needed =
+      layer + (fits_ ? Fitter::bytes(model, *fitting_) : 0) +
+      layerwise::Ends::bytes(plain, held_out_->batch_rows, false) +
+      layerwise::Sweep::bytes(model.config, *held_out_, std::ssize(measured_) * (roomy_ ? 2 : 1) + 1, false);
   const Index room = Capacity::of(*backend_).within(settings_.engine).device_bytes;
   require(needed <= room, "running the model a layer at a time takes ", show_bytes(needed),
           ", and there is room for ", show_bytes(room),
@@ -154,6 +195,11 @@ void Calibration::start_sweep() {
   if (fitter_) fitter_->start(*streamed_);
   std::vector<Recipe> recipes = {plain.precision.recipe()};
   for (const MeasuredRecipe& each : measured_) recipes.push_back(each.recipe);
+  for (std::size_t index = 0; roomy_ && index < measured_.size(); ++index) {
+    Recipe& larger = recipes.emplace_back(*roomy_);
+    larger.calibration_tokens = measured_[index].recipe.calibration_tokens;
+    larger.activation_scope = measured_[index].recipe.activation_scope;
+  }
   sweep_ = std::make_unique<layerwise::Sweep>(*streamed_, *held_out_, recipes, false);
 }
 
@@ -161,6 +207,10 @@ void Calibration::choose() {
   for (std::size_t batch = 0; batch < held_out_->batches.size(); ++batch) sweep_->compare(batch);
   for (std::size_t index = 0; index < measured_.size(); ++index) {
     measured_[index].kl = held_out_->per_token(sweep_->divergence(index + 1).kl);
+    if (roomy_) {
+      measured_[index].kl_on_a_larger_card =
+          held_out_->per_token(sweep_->divergence(measured_.size() + index + 1).kl).mean;
+    }
     require(std::isfinite(measured_[index].kl.mean),
             "the model's predictions are not finite; check its weights");
   }
@@ -183,15 +233,16 @@ void Calibration::choose() {
 
 std::unique_ptr<Engine> open_calibrated(const Origin& origin, const Settings& settings, Purpose purpose) {
   settings.check();
-  if (!Calibration::is_needed(origin, settings.recipe))
-    return std::make_unique<Engine>(origin, settings, purpose);
+  if (!Calibration::is_needed(origin, settings)) return std::make_unique<Engine>(origin, settings, purpose);
   const std::filesystem::path file =
       std::filesystem::temp_directory_path() / concat(std::random_device()(), ".", kRoundingFile);
   const Tokens& ends = origin.config.end_tokens;
+  std::vector<std::string> warnings;  // The engine gives them too.
+  const Workload workload{settings, purpose, Capacity::of(*open_device(settings, {}, warnings))};
   Calibration calibration(
       origin, settings,
       {.first_token = !ends.empty() && ends.front() < origin.config.vocabulary ? ends.front() : 0}, file,
-      false);
+      false, workload);
   while (!calibration.is_done()) calibration.step();
   std::filesystem::remove(file);  // It stays open.
   return std::make_unique<Engine>(calibration.origin(), calibration.settings(), purpose);

@@ -9,6 +9,7 @@
 
 #include "calibration/fitter.h"
 #include "calibration/samples.h"
+#include "engine/fit.h"
 #include "layerwise/sweep.h"
 
 namespace halfbyte {
@@ -19,21 +20,25 @@ inline constexpr double kAcceptableKl = 0.02;
 struct MeasuredRecipe {
   Recipe recipe;
   layerwise::Estimate kl{};
+  /// Where `auto` had to quantize more so that the run fits: what the KL would be without that.
+  std::optional<double> kl_on_a_larger_card{};
 };
 
 /// It holds one thing at a time: first a 4-bit sampler, then one layer. It is passive, like the RL loop.
 class Calibration {
  public:
   /// A rounding that it fits goes to `file`. Unless it `measures` in any case, it does only what the recipe
-  /// needs.
-  Calibration(Origin origin, const Settings& settings, CalibrationPrompts prompts, std::filesystem::path file,
-              bool measures);
+  /// needs. Given the `workload` that follows, `auto` also makes that fit.
+  Calibration(const Origin& origin, const Settings& settings, CalibrationPrompts prompts,
+              std::filesystem::path file, bool measures, const std::optional<Workload>& workload = {});
 
   /// Whether the recipe leaves something to be fitted or chosen before an engine can run it.
-  static bool is_needed(const Origin& origin, const Recipe& recipe);
+  static bool is_needed(const Origin& origin, const Settings& settings);
 
   /// Whether it fits a rounding. That is written only if the chosen recipe uses it.
   bool fits() const { return fits_; }
+  /// Whether `auto` has quantized more than usual, for the workload's sake.
+  bool shrinks() const { return roomy_.has_value(); }
   bool is_done() const { return is_done_; }
   /// From 0 to 1.
   double progress() const;
@@ -52,6 +57,7 @@ class Calibration {
   Index measured_tokens() const { return held_out_ ? held_out_->tokens : 0; }
 
  private:
+  void shrink_to_fit(const std::optional<Workload>& workload);
   void start_sweep();
   void choose();
 
@@ -60,6 +66,7 @@ class Calibration {
   CalibrationPrompts prompts_;
   std::filesystem::path file_;
   std::vector<MeasuredRecipe> measured_;
+  std::optional<Recipe> roomy_;  ///< The recipe before it shrank.
   std::size_t chosen_ = 0;
   bool fits_ = false;
   bool is_done_ = false;

@@ -19,6 +19,7 @@ Settings for_sampling(Settings settings) {
   settings.recipe.activation_scope = ActivationScope::kNone;
   settings.recipe.kv_format = KvFormat::kBf16;
   settings.engine.kv_tokens = 0;
+  settings.lora = {};
   return settings;
 }
 

@@ -23,6 +23,11 @@ inline constexpr Index kShardBytes = 5'000'000'000;
 /// Reads config.json, and generation_config.json if it is there.
 ModelConfig read_model_config(const std::filesystem::path& folder);
 
+/// The files that hold a folder's weights.
+std::set<std::string> shard_names(const std::filesystem::path& folder);
+/// A tensor's name, as the family usually spells it.
+std::string without_aliases(std::string name, const TensorNames& names);
+
 /// A folder's weights, plain or quantized. Opening it checks every name and shape, before any is read.
 class FolderWeights : public WeightSource {
  public:
@@ -64,7 +69,8 @@ class FolderWeights : public WeightSource {
 void list_plain_tensors(const TensorNames& names, const Parameter& parameter, const char* dtype,
                         std::vector<TensorInfo>& tensors);
 
-/// Writes the configs and the recipe file. `quantization_config` is JSON, or empty for plain weights.
+/// Writes the configs and the recipe file, or for adapters the last alone. `quantization_config` is JSON, or
+/// empty for plain weights.
 void write_model_description(const std::filesystem::path& folder, const Model& model,
                              const std::string& quantization_config = "");
 

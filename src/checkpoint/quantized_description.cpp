@@ -15,7 +15,7 @@ std::set<std::string> plain_modules(const Model& model) {
   std::set<std::string> names = {model.config.names.head};
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameters[id];
-    if (parameter.is_vector() || is_quantized(model.precision.format(id))) continue;
+    if (parameter.is_vector() || is_exported_as_codes(model, id)) continue;
     for (Index expert = 0; expert < parameter.experts; ++expert) {
       for (const Part& part : parameter.parts) names.insert(module_of(part.name_for(expert)));
     }
@@ -28,7 +28,7 @@ std::set<std::string> plain_modules(const Model& model) {
 std::set<std::string> fused_plain_modules(const Model& model) {
   std::set<std::string> names;
   const auto add = [&](const LinearIds& ids, const auto& rename) {
-    if (ids.weight == kAbsent || is_quantized(model.precision.format(ids.weight))) return;
+    if (ids.weight == kAbsent || is_exported_as_codes(model, ids.weight)) return;
     names.insert(rename(module_of(module_of(model.parameters[ids.weight].parts.front().name))));
   };
   for (const LayerIds& layer : model.parameters.layers) {

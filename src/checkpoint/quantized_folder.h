@@ -23,7 +23,14 @@ struct QuantizedFolder {
   bool declares_activations(const Recipe& recipe) const;
 };
 
-/// Writes published weights as they are: codes where the plan quantizes, and BF16 elsewhere.
+/// A folder has one quantized format, the recipe's. `recipe.eight_bit`'s modules go as BF16, which holds
+/// their values exactly.
+inline bool is_exported_as_codes(const Model& model, ParameterId id) {
+  return is_quantized(model.precision.format(id)) &&
+         model.precision.format(id) == model.precision.recipe().format;
+}
+
+/// Writes published weights as they are: as codes, or as BF16.
 void write_quantized_folder(const std::filesystem::path& folder, Backend& backend, const Model& model,
                             const Weights& weights, const QuantizedFolder& options);
 

@@ -21,6 +21,33 @@ bool is_present(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
+/// Tensors that other tools save and that play no part here, where the KV cache is never quantized.
+bool is_leftover(const std::string& name) {
+  const auto ends_it = [&](const char* suffix) { return name.ends_with(suffix); };
+  const bool is_kv_scale =
+      std::ranges::any_of(std::array{".q_scale", ".k_scale", ".v_scale", ".kv_scale"}, ends_it);
+  return ends_it("rotary_emb.inv_freq") || (is_kv_scale && name.find(".self_attn.") != std::string::npos);
+}
+
+Index elements_of(const Parameter& parameter, std::size_t part) {
+  return parameter.parts[part].size * (parameter.is_vector() ? 1 : parameter.cols);
+}
+
+bool have_equal_values(const StoredTensor& a, const StoredTensor& b) {
+  if (a.shape != b.shape) return false;
+  std::vector<float> left;
+  std::vector<float> right;
+  for (Index first = 0; first < a.elements() && left == right; first += kStagingElements) {
+    left.resize(std::min(kStagingElements, a.elements() - first));
+    right.resize(left.size());
+    a.read_floats(first, left);
+    b.read_floats(first, right);
+  }
+  return left == right;
+}
+
+}  // namespace
+
 std::set<std::string> shard_names(const fs::path& folder) {
   const fs::path index_path = folder / kIndexFile;
   if (is_present(folder / kWeightsFile)) return {kWeightsFile};
@@ -48,33 +75,6 @@ std::string without_aliases(std::string name, const TensorNames& names) {
   }
   return name;
 }
-
-/// Tensors that other tools save and that play no part here, where the KV cache is never quantized.
-bool is_leftover(const std::string& name) {
-  const auto ends_it = [&](const char* suffix) { return name.ends_with(suffix); };
-  const bool is_kv_scale =
-      std::ranges::any_of(std::array{".q_scale", ".k_scale", ".v_scale", ".kv_scale"}, ends_it);
-  return ends_it("rotary_emb.inv_freq") || (is_kv_scale && name.find(".self_attn.") != std::string::npos);
-}
-
-Index elements_of(const Parameter& parameter, std::size_t part) {
-  return parameter.parts[part].size * (parameter.is_vector() ? 1 : parameter.cols);
-}
-
-bool have_equal_values(const StoredTensor& a, const StoredTensor& b) {
-  if (a.shape != b.shape) return false;
-  std::vector<float> left;
-  std::vector<float> right;
-  for (Index first = 0; first < a.elements() && left == right; first += kStagingElements) {
-    left.resize(std::min(kStagingElements, a.elements() - first));
-    right.resize(left.size());
-    a.read_floats(first, left);
-    b.read_floats(first, right);
-  }
-  return left == right;
-}
-
-}  // namespace
 
 ModelConfig read_model_config(const fs::path& folder) {
   const fs::path path = folder / "config.json";

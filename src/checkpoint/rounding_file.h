@@ -4,7 +4,7 @@
 // under another suffix, since some engines load every *.safetensors as weights. halfbyte.json carries its
 // version.
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/fingerprint.h"
 #include "model/rounding.h"
 
 namespace halfbyte {
@@ -24,6 +24,7 @@ class RoundingFile final : public RoundingSource {
   bool has(const Parameter& parameter) const override;
   void read(Backend& backend, const Parameter& parameter, Index first, const Rounding& out) const override;
   void save(const std::filesystem::path& folder) const override;
+  std::string fingerprint() const { return fingerprint_of(file_); }
 
  private:
   SafetensorsFile file_;

@@ -1,3 +1,4 @@
+#include "checkpoint/adapter_record.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/quantization_config.h"
 #include "checkpoint/recipe_file.h"
@@ -36,6 +37,7 @@ void list_plain_tensors(const TensorNames& names, const Parameter& parameter, co
 void write_model_description(const std::filesystem::path& folder, const Model& model,
                              const std::string& quantization_config) {
   make_folder(folder);
+  if (model.has_adapters()) return AdapterRecord::of(model).write(folder, model.precision.recipe());
   // Quantized weights are their own rounding.
   Recipe recipe = model.precision.recipe();
   if (model.is_calibrated() && quantization_config.empty()) {

@@ -22,7 +22,7 @@ class Exporter {
     std::vector<TensorInfo> all;
     for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
       const Parameter& parameter = model_.parameters[id];
-      if (!is_quantized(model_.precision.format(id))) {
+      if (!is_exported_as_codes(model_, id)) {
         list_plain_tensors(model_.config.names, parameter, "BF16", all);
         continue;
       }
@@ -38,7 +38,7 @@ class Exporter {
     for (ParameterId id = 0; id < model_.parameters.size(); ++id) {
       if (model_.parameters[id].is_vector()) {
         writer.append(backend_, weights_.vector(id), true);
-      } else if (is_quantized(model_.precision.format(id))) {
+      } else if (is_exported_as_codes(model_, id)) {
         write_quantized(writer, id);
       } else {
         write_plain(writer, weights_.matrix(id));

@@ -109,6 +109,7 @@ Outcome TrainerWorker::run(const task::Save& save) {
     engine_->save_model(save.folder);
   } else {
     for (ParameterId id = 0; id < engine_->model().parameters.size(); ++id) {
+      if (!engine_->model().parameters[id].is_trainable) continue;
       optimizer.stream_masters(id, [](const Tensor& /*written_by_rank_0*/) {});
     }
   }

@@ -4,11 +4,9 @@
 #include <map>
 
 #include "backend/open.h"
-#include "checkpoint/model_folder.h"
-#include "checkpoint/run_state.h"
+#include "checkpoint/peft.h"
 #include "core/check.h"
 #include "engine/gpu_choice.h"
-#include "model/adapters.h"
 #include "settings/checks.h"
 #include "settings/fields.h"
 
@@ -26,29 +24,6 @@ RandomKey key_of(std::span<const Token> prompt, std::int64_t seed) {
   RandomKey key(seed);
   for (const Token token : prompt) key = key.child(token);
   return key;
-}
-
-Origin Origin::in_folder(const std::filesystem::path& folder) { return {read_model_config(folder), folder}; }
-
-Origin Origin::random(ModelConfig config, std::uint64_t seed) { return {std::move(config), {}, seed}; }
-
-std::unique_ptr<WeightSource> Origin::open(const Model& model) const {
-  require(model.has_rounding() && model.precision.recipe().preset != "auto",
-          "this recipe needs the model to be calibrated first; set recipe.calibration_tokens to 0, or name "
-          "another recipe");
-  if (folder.empty()) return std::make_unique<RandomWeights>(model.config, seed);
-  if (SavedState::is_in(folder)) return std::make_unique<SavedState>(folder);
-  return std::make_unique<FolderWeights>(folder, model);
-}
-
-Model Origin::model(const Settings& settings) const {
-  return {config, settings.recipe, new_adapters(config, settings.lora)};
-}
-
-std::unique_ptr<WeightSource> Origin::open(const Model& model, const Settings& settings) const {
-  if (!model.has_adapters()) return open(model);
-  return std::make_unique<AdaptedWeights>(open(model),
-                                          std::make_unique<NewAdapters>(model.parameters, settings.rl.seed));
 }
 
 std::unique_ptr<Backend> open_device(const Settings& settings, BackendOptions options,
@@ -83,7 +58,7 @@ Engine::Engine(const Origin& origin, const Settings& settings, Purpose purpose, 
       trainer_model_(purpose == Purpose::kTraining && model_.trainer_differs()
                          ? std::optional(model_.for_trainer())
                          : std::nullopt),
-      source_(origin.open(model_, settings)),
+      source_(origin.open(model_, settings, warnings_)),
       plan_(plan_memory(model_, settings, purpose, Capacity::of(*backend_), longest_prompt,
                         peers ? std::optional(peers->rank()) : std::nullopt)),
       weights_(*backend_, trainer_model(), purpose == Purpose::kTraining),
@@ -243,7 +218,9 @@ double Engine::supervise(std::span<const Tokens> prompts, std::span<const Tokens
 }
 
 void Engine::save_model(const std::filesystem::path& folder) {
-  write_model_folder(folder, *backend_, model_, std::bind_front(&Optimizer::stream_masters, &optimizer()));
+  const MasterStream masters = std::bind_front(&Optimizer::stream_masters, &optimizer());
+  if (model_.has_adapters()) return write_peft_folder(folder, *backend_, model_, masters);
+  write_model_folder(folder, *backend_, model_, masters);
 }
 
 }  // namespace halfbyte

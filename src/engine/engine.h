@@ -6,30 +6,13 @@
 #include <string>
 #include <vector>
 
+#include "engine/origin.h"
 #include "engine/plan.h"
 #include "sampler/sampler.h"
 #include "trainer/optimizer.h"
 #include "trainer/scorer.h"
 
 namespace halfbyte {
-
-/// Where a model comes from.
-struct Origin {
-  /// A Hugging Face folder, or a run's checkpoint.
-  static Origin in_folder(const std::filesystem::path& folder);
-  static Origin random(ModelConfig config, std::uint64_t seed);
-
-  /// Under these settings, with the adapters that they ask for.
-  Model model(const Settings& settings) const;
-  /// Its base, without any adapters.
-  std::unique_ptr<WeightSource> open(const Model& model) const;
-  /// With them. `model` is what `settings` made, and must outlive the result.
-  std::unique_ptr<WeightSource> open(const Model& model, const Settings& settings) const;
-
-  ModelConfig config;
-  std::filesystem::path folder;  ///< Empty for random weights.
-  std::uint64_t seed = 0;
-};
 
 /// One model on one device: its weights, and the sampler and the trainer that read them.
 class Engine {
@@ -69,10 +52,11 @@ class Engine {
   /// Takes the values and the version of other weights, for an engine that does not train.
   void replace_weights(const Weights& other);
 
+  /// A Hugging Face folder or, for adapters, PEFT's, without their base's rounding.
   void save_model(const std::filesystem::path& folder);
 
   const Settings& settings() const { return settings_; }
-  /// Why the device is not the one that the user may expect.
+  /// Why the device or the base is not the one that the user may expect.
   const std::vector<std::string>& warnings() const { return warnings_; }
   const MemoryPlan& plan() const { return plan_; }
   Backend& backend() { return *backend_; }

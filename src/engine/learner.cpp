@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "checkpoint/adapter_folder.h"
 #include "core/check.h"
 #include "settings/checks.h"
 
@@ -104,6 +105,7 @@ void EngineLearner::start_saving(const std::filesystem::path& folder, Json progr
 }
 
 void EngineLearner::restore(const std::filesystem::path& folder, Version version, Index optimizer_updates) {
+  if (AdapterFolder::is_in(folder)) AdapterFolder(folder).check_same(engine_.model());
   Optimizer& optimizer = engine_.optimizer();
   const std::vector<Arena::Buffer> state = optimizer.state();
   SavedState(folder, state).restore(engine_.backend(), state);
@@ -117,6 +119,8 @@ void EngineLearner::save(const std::filesystem::path& folder, bool with_optimize
   // An earlier state must not outlive the weights that it belongs to.
   if (SavedState::is_in(state)) SavedState::discard(state);
   engine_.save_model(folder);
+  if (const Model& model = engine_.model(); model.has_adapters() && model.is_calibrated())
+    model.config.rounding->save(folder);
   if (!with_optimizer) return;
   const Json settings = Json::parse(engine_.settings().to_json());
   const Json& rl = settings["rl"];

@@ -49,7 +49,8 @@ class EngineLearner {
   /// Takes the masters and moments of a checkpoint, and publishes them to the trainer.
   void restore(const std::filesystem::path& folder, Version version, Index optimizer_updates);
 
-  /// Writes a Hugging Face folder and, if asked, all that `reopen` needs. A pending gradient is not saved.
+  /// Writes a Hugging Face folder or an adapter's and, if asked, all that `reopen` needs. A pending gradient
+  /// is not saved.
   void save(const std::filesystem::path& folder, bool with_optimizer);
   /// Goes on from where `save` left off. Returns false, and does nothing, if the folder has no such state.
   bool reopen(const std::filesystem::path& folder);

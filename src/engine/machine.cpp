@@ -3,6 +3,7 @@
 #include "backend/open.h"
 #include "core/check.h"
 #include "engine/engine.h"
+#include "engine/fit.h"
 
 namespace halfbyte {
 
@@ -24,16 +25,13 @@ Machine machine_to_plan_for(const Model& model, const Settings& settings, Purpos
   if (sizes.host > 0) (own.is_gpu ? own.host_bytes : own.device_bytes) = host;
   if (own.is_gpu || asked == Device::kCpu) return {own};
 
-  const auto fits = [&](Capacity capacity) {
-    try {
-      plan_memory(model, settings, purpose, capacity, longest_prompt, rank);
-      return true;
-    } catch (const InputError&) {
-      return false;
-    }
+  const auto fits_in = [&](Capacity capacity) {
+    const Workload workload{settings, purpose, capacity, longest_prompt, rank};
+    const bool chooses = settings.recipe.preset == "auto";
+    return fits(chooses ? model.under(recipe_that_fits(model, workload)) : model, workload);
   };
   // What no amount of memory would mend is refused under this machine's name.
-  if (fits(own) || !fits({.device_bytes = Index{1} << 60})) return {own};
+  if (fits_in(own) || !fits_in({.device_bytes = Index{1} << 60})) return {own};
   return {{true, bytes(kH200Gib), host}, true};
 }
 

@@ -6,6 +6,7 @@
 
 #include "backend/open.h"
 #include "core/check.h"
+#include "engine/fit.h"
 #include "sampler/sampler.h"
 #include "settings/fields.h"
 #include "trainer/scorer.h"
@@ -14,8 +15,10 @@ namespace halfbyte {
 namespace {
 
 constexpr Index kGib = Index{1} << 30;
-/// The CUDA context and the back end's scratch.
-constexpr Index kRuntimeBytes = 3 * kGib / 2;
+/// The CUDA context, the kernels' code and the allocator's slack.
+constexpr Index kRuntimeBytes = kGib;
+/// The back end's scratch, unless backward widens a larger matrix in it.
+constexpr Index kLeastScratchBytes = kGib / 2;
 /// The sampler records a graph for each size of batch, up to a limit. Each takes about this much for a layer.
 constexpr Index kGraphBytes = 64 << 10;
 /// The GPU's page tables have an entry of 8 bytes for each 4 KiB of host memory.
@@ -30,11 +33,13 @@ struct Headroom {
   int cpu_batch;
   bool is_beyond_borrowed =
       false;  ///< Whether that share comes on top of what the cache borrows from training.
+  bool has_one_steps_sequences =
+      false;  ///< Samples no more at once than a step has, so it records fewer graphs.
 };
 
 /// From most to least. A plan takes leaner state before it takes less headroom.
 constexpr std::array kHeadrooms = {Headroom{0.2, 16384, 1024, true}, Headroom{0.2, 16384, 1024},
-                                   Headroom{0.1, 8192, 1024}, Headroom{0, 2048, 256}};
+                                   Headroom{0.1, 8192, 1024}, Headroom{0, 2048, 256, false, true}};
 constexpr int kGpuPrefillTokens = 8192;
 constexpr int kCpuPrefillTokens = 512;
 
@@ -89,8 +94,17 @@ std::vector<Leanness> allowed_leanness(const Settings& all_settings) {
 }
 
 /// INT8 gradients are a tier of their own, for a run that fits in no other way. Trainers cannot sum them
-/// among themselves.
-std::vector<std::vector<Leanness>> tiers_of_leanness(const Settings& settings, bool has_peers) {
+/// among themselves. Adapters have one choice, that of the gradients' type.
+std::vector<std::vector<Leanness>> tiers_of_leanness(const Model& model, const Settings& settings,
+                                                     bool has_peers) {
+  if (model.has_adapters()) {
+    std::vector<Leanness> choices;
+    for (const Leanness& any : allowed_leanness(settings)) {
+      const Leanness own{.gradients = any.gradients};
+      if (std::ranges::count(choices, own) == 0) choices.push_back(own);
+    }
+    return {choices};
+  }
   const Toggle toggle = settings.optimizer.leaner_gradients;
   require(toggle != Toggle::kOn || !has_peers,
           "optimizer.leaner_gradients is for a single GPU; turn it off on a cluster");
@@ -131,10 +145,9 @@ class Attempt {
     if (settings.rl.max_staleness > 0 ||
         model.precision.activation_quantizer(settings.recipe.format).scope == Scope::kTensor)
       plan_.engine.draft_tokens = 0;
-    const Index sequences =
-        std::min<Index>(rollouts_ * (settings.rl.max_staleness + 1), settings.engine.max_sequences);
+    sequences_ = std::min<Index>(rollouts_ * (settings.rl.max_staleness + 1), settings.engine.max_sequences);
     wanted_kv_ = settings.engine.kv_tokens > 0 ? round_up(settings.engine.kv_tokens, kPageTokens)
-                                               : sequences * round_up(longest_, kPageTokens);
+                                               : sequences_ * round_up(longest_, kPageTokens);
   }
 
   /// Takes the least that `headroom` allows, and moves state to the host until the device has room.
@@ -146,6 +159,7 @@ class Attempt {
     if (engine.prefill_tokens == 0)
       engine.prefill_tokens = std::min(batch, is_gpu ? kGpuPrefillTokens : kCpuPrefillTokens);
     if (engine.recompute == Recompute::kAuto) engine.recompute = Recompute::kLayers;
+    if (trains_ && headroom.has_one_steps_sequences) engine.max_sequences = static_cast<int>(sequences_);
     plan_.state.leanness = leanness;
     const Index borrowed = shares_ && headroom.is_beyond_borrowed
                                ? Gradients::measure(model_.parameters, plan_.state) + scorer_bytes(true)
@@ -188,7 +202,7 @@ class Attempt {
     return plan_;
   }
 
-  [[noreturn]] void refuse_with_advice() const {
+  [[noreturn]] void refuse_with_advice(const std::string& remedy) const {
     const OptimizerSettings& optimizer = settings_.optimizer;
     const EngineSettings& engine = settings_.engine;
     std::string advice;
@@ -199,12 +213,14 @@ class Attempt {
     suggest(engine.kv_tokens > 0, "lower engine.kv_tokens");
     if (trains_) {
       suggest(has_host() && engine.offload == Toggle::kOff, "allow engine.offload");
+      suggest(model_.has_adapters(), "lower lora.rank, or name fewer lora.targets");
       suggest(allowed_leanness(settings_).back() != Leanness{true, true, true, true} ||
                   optimizer.leaner_gradients == Toggle::kOff,
               "leave the optimizer's lean settings on auto");
       suggest(engine.recompute != Recompute::kAuto || engine.micro_batch_tokens > 0,
               "leave engine.recompute and engine.micro_batch_tokens to the plan");
-      suggest(has_reference(), "turn off algorithm.kl_beta and algorithm.log_kl");
+      suggest(has_reference() && (!model_.has_adapters() || !settings_.lora.adapter.empty()),
+              "turn off algorithm.kl_beta and algorithm.log_kl");
       suggest(settings_.rl.sync_every > 1, "set rl.sync_every to 1");
       suggest(settings_.recipe.backward != BackwardMode::kDequantized, "use the dequantized backward");
       suggest(model_.trainer_differs(), "unset recipe.trainer_format");
@@ -217,7 +233,8 @@ class Attempt {
     refuse("the model is ", show_bytes(shortfall()), " short of memory: the leanest plan takes ",
            account(plan_.capacity.is_gpu ? "GPU" : "machine", false, plan_.capacity.device_bytes),
            plan_.bytes(true) > 0 ? " and " + account("host", true, plan_.capacity.host_bytes) : "",
-           ". What would help: ", advice, "use a smaller model or a larger machine");
+           ". What would help: ", advice, "use a smaller model or a larger machine",
+           remedy.empty() ? "" : ".", remedy);
   }
 
  private:
@@ -273,13 +290,36 @@ class Attempt {
   Index runtime_bytes() const {
     const Index graphs =
         samples_ ? std::min<Index>(
-                       settings_.engine.max_sequences +
-                           std::max(Sampler::decode_rows(plan_.engine) - settings_.engine.max_sequences, 0) /
+                       plan_.engine.max_sequences +
+                           std::max(Sampler::decode_rows(plan_.engine) - plan_.engine.max_sequences, 0) /
                                Drafter::kRowMultiple,
                        Backend::kMostReplays)
                  : 0;
-    return kRuntimeBytes + graphs * model_.config.depth() * kGraphBytes +
+    // Adapters add a kernel to each product.
+    const Index graph_bytes = model_.has_adapters() ? kGraphBytes * 4 / 3 : kGraphBytes;
+    return kRuntimeBytes + scratch_bytes() + graphs * model_.config.depth() * graph_bytes +
            plan_.bytes(true) / kHostBytesPerTableByte;
+  }
+
+  /// A GPU's backward widens a quantized matrix to BF16: a few experts at a time, or a dense one whole.
+  Index scratch_bytes() const {
+    Index most = kLeastScratchBytes;
+    for (ParameterId id = 0; id < model_.parameters.size() && trains_; ++id) {
+      const Parameter& parameter = model_.parameters[id];
+      if (is_quantized(trainer_.precision.format(id)))
+        most = std::max(most, parameter.rows * parameter.cols * size_of(DType::kBf16));
+    }
+    return most;
+  }
+
+  /// Frozen weights load before all else is allocated, a matrix at a time and in FP32.
+  Index loading_bytes() const {
+    Index most = 0;
+    for (const Parameter& parameter : model_.parameters.all) {
+      if (!parameter.is_trainable)
+        most = std::max(most, parameter.rows * parameter.cols * size_of(DType::kF32));
+    }
+    return most;
   }
 
   /// The sampler keeps each cached token's routes in host memory.
@@ -297,14 +337,15 @@ class Attempt {
     const ParameterTable& table = model_.parameters;
     std::vector<ParameterId> order(table.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_partition(order, [&](ParameterId id) { return table[id].role == Role::kExpert; });
+    std::ranges::stable_partition(
+        order, [&](ParameterId id) { return table[id].role == Role::kExpert || table[id].experts > 1; });
     plan_.state.on_host.assign(table.size(), false);
     const bool is_forced = settings_.engine.offload == Toggle::kOn;
     Index needed = -device_room();
     Index room = host_room();
     for (const ParameterId id : order) {
       const Index bytes = measure_state(table[id], plan_.state).bulk;
-      if (!plan_.state.owns(id)) continue;
+      if (!plan_.state.owns(id) || !table[id].is_trainable) continue;
       if (!StateLayout::can_offload(table[id]) || (!is_forced && (needed <= 0 || bytes > room))) continue;
       plan_.state.on_host[id] = true;
       needed -= bytes - ceil_div(bytes, kHostBytesPerTableByte);
@@ -338,6 +379,7 @@ class Attempt {
     }
     add("room for publishing", "", Weights::measure_staging(model_));
     add("weights that a reload reads into", "", serves_ ? spare + Weights::measure_staging(model_) : 0);
+    const Index loaded = plan_.bytes(false);
     if (trains_) list_training(plain);
     if (shares_) {
       list_shared(plain);
@@ -347,6 +389,8 @@ class Attempt {
       add("KV cache", kv_precision(plain), cache);
     }
     add("routes to replay", "", samples_ ? plan_.kv_tokens * route_bytes() : 0, is_gpu);
+    add("room for loading, beyond what is free until then", "",
+        loading_bytes() - (plan_.bytes(false) - loaded));
     add("CUDA context and scratch", "", is_gpu ? runtime_bytes() : 0);
   }
 
@@ -401,9 +445,30 @@ class Attempt {
   bool shares_;
   Index longest_;
   Index rollouts_;
+  Index sequences_ = 0;  ///< The most that training samples at once.
   Index wanted_kv_ = 0;
   MemoryPlan plan_;
 };
+
+/// The weights, and a byte for each gradient: a bound that spares a hopeless case the search.
+Index least_device_bytes(const Model& model, Purpose purpose) {
+  Index bytes = weight_bytes(model);
+  for (const Parameter& parameter : model.parameters.all)
+    bytes += purpose == Purpose::kTraining && parameter.is_trainable ? parameter.size() : 0;
+  return bytes;
+}
+
+/// What a plan may use of it.
+Capacity usable(Capacity capacity, const EngineSettings& settings) {
+  Index& host_pool = capacity.is_integrated ? capacity.device_bytes : capacity.host_bytes;
+  host_pool = std::max<Index>(host_pool - kHostReserve, 0);
+  return capacity.within(settings);
+}
+
+/// Sharing drops the KV cache at each update, so no rollout may be running then.
+bool can_share_memory(const Settings& settings, Purpose purpose, std::optional<Rank> rank) {
+  return purpose == Purpose::kTraining && !rank && settings.rl.max_staleness == 0;
+}
 
 }  // namespace
 
@@ -430,22 +495,20 @@ Index MemoryPlan::bytes(bool on_host) const {
   return total;
 }
 
-MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose purpose, Capacity capacity,
-                       int longest_prompt, std::optional<Rank> rank) {
+std::optional<MemoryPlan> find_plan(const Model& model, const Settings& settings, Purpose purpose,
+                                    Capacity capacity, int longest_prompt, std::optional<Rank> rank) {
   if (capacity.is_gpu) model.config.check_gpu_shapes();
-  Index& host_pool = capacity.is_integrated ? capacity.device_bytes : capacity.host_bytes;
-  host_pool = std::max<Index>(host_pool - kHostReserve, 0);
-  capacity = capacity.within(settings.engine);
+  capacity = usable(capacity, settings.engine);
   const Model trainer = purpose == Purpose::kTraining ? model.for_trainer() : model;
   const auto attempt = [&](const Headroom& headroom, Leanness leanness, bool shares) {
     Attempt tried(model, trainer, settings, purpose, capacity, longest_prompt, rank, shares);
     tried.take_least(headroom, leanness);
     return tried;
   };
-  const std::vector<std::vector<Leanness>> tiers = tiers_of_leanness(settings, rank.has_value());
-  // Sharing drops the KV cache at each update, so no rollout may be running then. It also fixes the cache's
-  // size, so a run with room for everything goes without.
-  const bool can_share = purpose == Purpose::kTraining && !rank && settings.rl.max_staleness == 0;
+  const std::vector<std::vector<Leanness>> tiers = tiers_of_leanness(model, settings, rank.has_value());
+  if (least_device_bytes(model, purpose) > capacity.device_bytes) return std::nullopt;
+  // Sharing fixes the cache's size, so a run with room for everything goes without.
+  const bool can_share = can_share_memory(settings, purpose, rank);
   if (Attempt apart = attempt(kHeadrooms.front(), tiers.front().front(), false);
       can_share && apart.shortfall() == 0) {
     if (MemoryPlan plan = apart.spend_the_rest(); apart.is_roomy()) return plan;
@@ -458,7 +521,18 @@ MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose pur
       }
     }
   }
-  attempt(kHeadrooms.back(), tiers.back().back(), can_share).refuse_with_advice();
+  return std::nullopt;
+}
+
+MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose purpose, Capacity capacity,
+                       int longest_prompt, std::optional<Rank> rank) {
+  if (std::optional<MemoryPlan> plan = find_plan(model, settings, purpose, capacity, longest_prompt, rank))
+    return *plan;
+  const Model trainer = purpose == Purpose::kTraining ? model.for_trainer() : model;
+  Attempt leanest(model, trainer, settings, purpose, usable(capacity, settings.engine), longest_prompt, rank,
+                  can_share_memory(settings, purpose, rank));
+  leanest.take_least(kHeadrooms.back(), tiers_of_leanness(model, settings, rank.has_value()).back().back());
+  leanest.refuse_with_advice(advise_on_fitting(model, {settings, purpose, capacity, longest_prompt, rank}));
 }
 
 bool sampler_has_own_weights(const Model& model, const Settings& settings) {
@@ -484,13 +558,13 @@ double decode_speedup(const Model& model, Index batch, Index context) {
   const auto step_bytes = [&](const Model& any) {
     auto bytes = static_cast<double>(batch * context * any.cache.token_bytes());
     for (ParameterId id = 0; id < any.parameters.size(); ++id) {
-      if (!any.parameters.is_multiplied(id)) continue;
+      if (!any.parameters.is_multiplied(id) && any.parameters[id].role != Role::kAdapter) continue;
       bytes += any.parameters[id].share_read(static_cast<double>(batch)) *
                static_cast<double>(published_bytes(any.parameters[id], any.precision.format(id)));
     }
     return bytes;
   };
-  return step_bytes({model.config, Recipe::named("bf16")}) / step_bytes(model);
+  return step_bytes(model.under(Recipe::named("bf16"))) / step_bytes(model);
 }
 
 }  // namespace halfbyte

@@ -56,6 +56,10 @@ struct MemoryPlan {
 MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose purpose, Capacity capacity,
                        int longest_prompt, std::optional<Rank> rank = {});
 
+/// The same plan, or nothing if none fits.
+std::optional<MemoryPlan> find_plan(const Model& model, const Settings& settings, Purpose purpose,
+                                    Capacity capacity, int longest_prompt, std::optional<Rank> rank = {});
+
 /// In training: whether the sampler cannot read the trainer's, as it skips updates or has another format.
 bool sampler_has_own_weights(const Model& model, const Settings& settings);
 

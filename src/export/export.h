@@ -19,11 +19,13 @@ struct ExportOptions {
   std::vector<Tokens> prompts{};
   int vocabulary = 0;  ///< With `end_tokens`, as in `Sampler::set_vocabulary`; 0 for the model's own.
   Tokens end_tokens{};
+  bool as_adapter = false;  ///< PEFT's files. Otherwise an adapter is merged into its base.
+  Token first_token = 0;    ///< With no prompts, an adapter is measured on what it writes from here on.
 };
 
 /// KL(trained policy || a way of serving it), in nats a token, estimated on the policy's own samples.
 struct Drift {
-  std::string serving;  ///< "per-token", "static", "weight-only" or "bf16".
+  std::string serving;  ///< "merged", "per-token", "static", "weight-only" or "bf16".
   double kl = 0;
   double standard_error = 0;  ///< Over completions; NaN for a single one.
 };

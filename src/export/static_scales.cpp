@@ -39,7 +39,7 @@ std::vector<float> calibrate(Backend& backend, const Model& model, const Weights
   std::vector<float> amax(model.parameters.size());
   Scorer scorer(backend, model, weights, settings);
   scorer.filter_inputs([&](ParameterId weight, const Tensor& x) {
-    if (!is_quantized(model.precision.format(weight))) return x;
+    if (model.precision.format(weight) != Format::kNvfp4) return x;
     const std::vector<std::uint16_t> values = fetch(backend, x);
     std::uint16_t largest = 0;  // Magnitudes are ordered as their bits are.
     for (Index row = 0; row < x.rows; ++row) {
@@ -62,7 +62,7 @@ StaticQuantizer::StaticQuantizer(Backend& backend, const Model& model, std::span
       threads_(backend.is_gpu() ? std::max(1, static_cast<int>(std::thread::hardware_concurrency())) : 1) {}
 
 Tensor StaticQuantizer::operator()(ParameterId weight, const Tensor& x) {
-  if (!is_quantized(model_.precision.format(weight))) return x;
+  if (model_.precision.format(weight) != Format::kNvfp4) return x;
   std::vector<std::uint16_t> values = fetch(backend_, x);
   const RowRounder rounding{{values.data(), x.dtype, x.rows, x.cols, x.stride},
                             nvfp4::outer_scale(input_amax_[weight], {.enabled = false})};

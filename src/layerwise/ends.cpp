@@ -102,6 +102,26 @@ void Ends::compare(std::size_t batch, std::span<const Tensor> streams, std::span
   }
 }
 
+void Ends::score(std::size_t batch, const Tensor& stream, double temperature,
+                 std::span<std::vector<float>> log_probs) {
+  const Pass pass = stage(batch);
+  const HeadBuffers& head = buffers_.head;
+  const std::span<const Target> targets = corpus_.batches[batch].targets;
+  normalize(pass, corpus_.rows_in(stream, batch));
+  for (Index first = 0; first < std::ssize(targets); first += kChunkRows) {
+    const Index count = std::min(kChunkRows, std::ssize(targets) - first);
+    std::vector<HeadQuery> queries = queries_for(targets.subspan(first, count));
+    for (HeadQuery& query : queries) query.temperature = static_cast<float>(temperature);
+    head_logits(pass, head, pass.batch.head_rows.slice(first, count));
+    upload<HeadQuery>(pass.backend, head.queries, queries);
+    pass.backend.run(Head{head.logits.top(count), head.queries, head.logits.cols, head.results});
+    std::vector<HeadResult> results(count);
+    download<HeadResult>(pass.backend, results, head.results);
+    for (Index row = 0; row < count; ++row)
+      log_probs[targets[first + row].rollout][targets[first + row].index] = results[row].log_prob;
+  }
+}
+
 void Ends::backward(const Tensor& stream, const Tensor& d_stream) {
   Backend& backend = streamed_.backend;
   const HeadBuffers& head = buffers_.head;

@@ -25,6 +25,9 @@ class Ends {
   void embed(const Tensor& stream);
   /// Adds one batch to each stream's `divergences`, against the first stream.
   void compare(std::size_t batch, std::span<const Tensor> streams, std::span<Divergence> divergences);
+  /// Writes the log-probs of one batch's scored tokens, by sequence and token.
+  void score(std::size_t batch, const Tensor& stream, double temperature,
+             std::span<std::vector<float>> log_probs);
   /// Writes the gradient of the mean negative log-prob with respect to `stream`.
   void backward(const Tensor& stream, const Tensor& d_stream);
 

@@ -3,10 +3,41 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <thread>
 
 #include "core/check.h"
 
 namespace halfbyte {
+namespace {
+
+/// Adds scale * B^T * A to one expert's rows of a weight.
+struct LowRankUpdate {
+  static void add_row(const void* closure, Index row, int /*thread*/) {
+    const auto& [a, b, rank, scale, weight] = *static_cast<const LowRankUpdate*>(closure);
+    std::vector<float> sums(weight.cols);
+    for (Index k = 0; k < rank; ++k) {
+      const float factor = b[k * weight.rows + row];
+      for (Index col = 0; col < weight.cols; ++col) sums[col] += factor * a[k * weight.cols + col];
+    }
+    for (Index col = 0; col < weight.cols; ++col) weight.row<float>(row)[col] += scale * sums[col];
+  }
+
+  const float* a;
+  const float* b;
+  Index rank;
+  float scale;
+  Tensor weight;
+};
+
+}  // namespace
+
+const Adapter& adapter_with(const ParameterTable& table, const Parameter& factor) {
+  const auto found = std::ranges::find_if(table.adapters, [&](const Adapter& each) {
+    return table[each.a].name == factor.name || table[each.b].name == factor.name;
+  });
+  ensure(found != table.adapters.end(), factor.name, " is no adapter's factor");
+  return *found;
+}
 
 std::vector<AdapterSpec> new_adapters(const ModelConfig& config, const LoraSettings& settings) {
   const ParameterTable table(config);
@@ -42,14 +73,67 @@ std::vector<AdapterSpec> new_adapters(const ModelConfig& config, const LoraSetti
 
 void NewAdapters::read(Backend& backend, const Parameter& parameter, Index first, const Tensor& out) {
   backend.zero(out.data, out.bytes());
-  const auto adapter = std::ranges::find(table_.adapters, parameter.name,
-                                         [&](const Adapter& each) { return table_[each.a].name; });
-  if (adapter == table_.adapters.end()) return;
+  const Adapter& adapter = adapter_with(table_, parameter);
+  if (table_[adapter.a].name != parameter.name) return;
   for (Index expert = 0; expert < out.rows / parameter.rows; ++expert) {
-    backend.run(FillNormal{.key = key_.child(adapter->a).child(first + expert),
+    backend.run(FillNormal{.key = key_.child(adapter.a).child(first + expert),
                            .deviation = 1 / std::sqrt(3 * static_cast<float>(parameter.cols)),
-                           .y = out.slice(expert * parameter.rows, adapter->rank)});
+                           .y = out.slice(expert * parameter.rows, adapter.rank)});
   }
+}
+
+MergedWeights::MergedWeights(std::unique_ptr<const Model> adapted, std::unique_ptr<WeightSource> base,
+                             std::unique_ptr<WeightSource> factors)
+    : adapted_(std::move(adapted)),
+      base_(std::move(base)),
+      factors_(std::move(factors)),
+      threads_(std::max(1, static_cast<int>(std::thread::hardware_concurrency()))) {}
+
+std::span<const Adapter> MergedWeights::adapters_of(const Parameter& parameter) const {
+  const ParameterTable& table = adapted_->parameters;
+  const auto found = std::ranges::find(table.all, parameter.name, &Parameter::name);
+  return table.adapters_of(static_cast<ParameterId>(found - table.all.begin()));
+}
+
+std::vector<float> MergedWeights::read_factor(Backend& backend, ParameterId id, Index first, Index count) {
+  const Parameter& factor = adapted_->parameters[id];
+  Arena arena;
+  Tensor staged;
+  arena.build(
+      backend,
+      [&](Arena& from) { staged = from.take("factor", DType::kF32, count * factor.rows, factor.cols); },
+      "merging an adapter", "free some memory");
+  factors_->read(backend, factor, first, staged);
+  std::vector<float> values(staged.size());
+  download<float>(backend, values, staged.data);
+  if (adapted_->precision.activation_type() == DType::kBf16) {
+    for (float& value : values) value = round_to_bf16(value);
+  }
+  return values;
+}
+
+void MergedWeights::read(Backend& backend, const Parameter& parameter, Index first, const Tensor& out) {
+  base_->read(backend, parameter, first, out);
+  const Index count = out.rows / parameter.rows;
+  for (const Adapter& adapter : adapters_of(parameter)) {
+    const std::vector<float> a = read_factor(backend, adapter.a, first, count);
+    const std::vector<float> b = read_factor(backend, adapter.b, first, count);
+    const Index outputs = adapted_->parameters[adapter.b].cols;
+    std::vector<float> values(outputs * parameter.cols);
+    for (Index expert = 0; expert < count; ++expert) {
+      auto* rows = out.row<float>(expert * parameter.rows + adapter.first_output);
+      download<float>(backend, values, rows);
+      const LowRankUpdate update{&a[expert * std::ssize(a) / count], &b[expert * std::ssize(b) / count],
+                                 adapter.rank, static_cast<float>(adapter.alpha / adapter.rank),
+                                 dense(values.data(), DType::kF32, outputs, parameter.cols)};
+      threads_.run(outputs, &LowRankUpdate::add_row, &update);
+      upload<float>(backend, rows, values);
+    }
+  }
+}
+
+bool MergedWeights::read_codes(Backend& backend, const Parameter& parameter, const Matrix& out) {
+  return adapters_of(parameter).empty() && base_->read_codes(backend, parameter, out);
 }
 
 }  // namespace halfbyte

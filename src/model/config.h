@@ -8,6 +8,7 @@
 
 namespace halfbyte {
 
+struct BaseModel;
 class RoundingSource;
 
 /// A Hugging Face config: the architecture, and the stopping rule.
@@ -27,6 +28,7 @@ struct ModelConfig : ModelSpec {
   std::string source{};             ///< The files as they were read, to be saved beside trained weights.
   std::string generation_source{};  ///< Empty if there was none.
   std::shared_ptr<const RoundingSource> rounding{};  ///< Of a model that has been calibrated.
+  std::shared_ptr<const BaseModel> base{};           ///< Under adapters: what they name as their base.
 };
 
 }  // namespace halfbyte

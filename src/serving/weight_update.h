@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "checkpoint/adapter_folder.h"
 #include "checkpoint/rounding_file.h"
 #include "core/check.h"
 #include "engine/engine.h"
@@ -16,15 +17,9 @@ class WeightUpdate {
   explicit WeightUpdate(Engine& engine)
       : engine_(engine), spare_(engine.backend(), engine.model(), engine.weights()) {}
 
-  /// Checks the folder's names and shapes against the engine's model. If that is calibrated, the folder's own
-  /// rounding applies, or else the engine's.
+  /// Checks the folder's names and shapes against the engine's model.
   void start(const std::filesystem::path& folder, Version version) {
-    const Model& model = engine_.model();
-    rounding_ = RoundingFile::in_folder(folder);
-    require(!rounding_ || model.is_calibrated() || model.precision.recipe().format != Format::kNvfp4,
-            "these weights were trained under a calibrated rounding, and the server rounds plainly; start it "
-            "from one of that run's checkpoints");
-    source_ = Origin{model.config, folder}.open(model);
+    source_ = engine_.model().has_adapters() ? open_adapter(folder) : open_whole_model(folder);
     spare_.set_version(version);
     next_ = 0;
   }
@@ -43,6 +38,25 @@ class WeightUpdate {
   }
 
  private:
+  /// If the engine's model is calibrated, the folder's own rounding applies, or else the engine's.
+  std::unique_ptr<WeightSource> open_whole_model(const std::filesystem::path& folder) {
+    const Model& model = engine_.model();
+    require(!AdapterFolder::is_in(folder),
+            "this folder holds an adapter, and the server has a whole model; start it with an adapter as "
+            "--model, or with --set lora.rank=RANK");
+    rounding_ = RoundingFile::in_folder(folder);
+    require(!rounding_ || model.is_calibrated() || model.precision.recipe().format != Format::kNvfp4,
+            "these weights were trained under a calibrated rounding, and the server rounds plainly; start it "
+            "from one of that run's checkpoints");
+    return Origin{model.config, folder}.open(model);
+  }
+
+  std::unique_ptr<WeightSource> open_adapter(const std::filesystem::path& folder) const {
+    const AdapterFolder adapter(folder);
+    adapter.check_same(engine_.model());
+    return adapter.open(engine_.model());
+  }
+
   Engine& engine_;
   Weights spare_;
   std::unique_ptr<WeightSource> source_;

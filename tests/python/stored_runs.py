@@ -18,6 +18,7 @@ from in_process import stand_in_for_ray
 from support import PROMPTS, SMALL_RUN, make_model, write_rows
 
 import halfbyte as hb
+from halfbyte._owned import RECORD, _write_record
 
 ARCHIVES = Path(__file__).with_name("stored")
 SHAPE = {
@@ -61,6 +62,10 @@ def fill(folder, settings):
         shutil.rmtree(unused)
     for located in [*folder.glob("*/config.toml"), *folder.glob("*/summary.json"), *folder.rglob("*.jsonl")]:
         located.write_text(located.read_text().replace(f"{folder}/", ""))
+    for saved in folder.rglob(RECORD):  # An adapter names its base.
+        for located in saved.parent.glob("*.json"):
+            located.write_text(located.read_text().replace(f"{folder}/", ""))
+        _write_record(saved.parent)
 
 
 def record(name, *settings):

@@ -48,6 +48,14 @@ def make_model(folder, **config):
     return folder
 
 
+def make_adapter(model, folder, seed=0, rank=5):
+    """One whose B is not zero."""
+    engine = open_engine(model, {"lora.rank": rank, "rl.seed": seed}, training=True)
+    engine.supervise([[1, 2, 3]], [list(range(100))], 1e-2)
+    engine.save_model(folder)
+    return folder
+
+
 def write_byte_fallback_tokenizer(folder):
     """As Llama 2's: it spells what it has no piece for in bytes, and drops a text's first space."""
     import tokenizers

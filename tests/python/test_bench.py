@@ -40,6 +40,14 @@ def test_rollout_checks_parity_under_each_recipe(bench):
     assert rows[0]["weight_bytes"] < rows[1]["weight_bytes"]
 
 
+def test_an_adapter_is_run_and_counted(bench):
+    case = ["rollout", "--batch=1", "--context=32", "--steps=4"]
+    (plain,), (adapted,) = bench(*case), bench(*case, "--lora=8")
+    assert adapted["tokens_checked"] > 0 and adapted["weight_bytes"] > plain["weight_bytes"]
+    (row,) = bench("train", "--sequences=2", "--length=48", "--lora=8")
+    assert row["loss_after_update"] < row["loss"]
+
+
 def test_train_checks_its_gradient(bench):
     (row,) = bench("train", "--sequences=2", "--length=48", "--no-peers")
     assert row["tokens"] == 96 and row["loss_after_update"] < row["loss"]

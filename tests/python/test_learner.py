@@ -138,8 +138,8 @@ def test_what_is_refused_leaves_the_gradient_and_the_weights_whole(tiny_model):
     abused.backward(["a"], [[1, 2, 3]], [[3e38] * 3], temperature=0.1)
     assert abused.step(1e-3)["updates_skipped"] == 1
     assert state(abused) == state(plain)
-    with pytest.raises(hb.InputError, match="no adapters"):
-        hb.Learner.load(tiny_model, lora=8)
+    with pytest.raises(hb.InputError, match=r"lora\.rank"):
+        hb.Learner.load(tiny_model, lora=-8)
 
 
 def test_a_step_waits_for_another_threads_sampling(tiny_model):

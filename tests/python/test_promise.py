@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from support import open_engine, sampling, train
+from support import make_adapter, open_engine, sampling, train
 
 from halfbyte import _core
 
 RECIPES = ["nvfp4", "mxfp8", "bf16"]
+# With the last layer kept, an adapter then lies beside weights of all three formats.
+EIGHT_BIT = {"recipe.eight_bit": ["layers.[01].self_attn"]}
 SAMPLING = sampling(max_tokens=40, temperature=0.9, ignore_eos=True)
 
 _generator = np.random.default_rng(0)
@@ -28,12 +30,18 @@ def scored(engine, prompts, rollouts):
     return [(response, score.tobytes()) for response, score in zip(responses, scores, strict=True)]
 
 
-@pytest.fixture(scope="module", params=RECIPES)
-def setup(request, tiny_model, device):
+@pytest.fixture(scope="module")
+def adapter(tiny_model, tmp_path_factory):
+    return {"lora.adapter": str(make_adapter(tiny_model, tmp_path_factory.mktemp("adapter")))}
+
+
+@pytest.fixture(scope="module", params=[*RECIPES, "adapter"])
+def setup(request, tiny_model, adapter, device):
     """A function that opens an engine under further settings, and what a plain engine samples."""
 
     def open_with(settings=None, **options):
-        base = {"recipe.preset": request.param, "engine.device": device}
+        base = {"engine.device": device}
+        base |= (adapter | EIGHT_BIT) if request.param == "adapter" else {"recipe.preset": request.param}
         return open_engine(tiny_model, base | (settings or {}), **options)
 
     return open_with, bits(open_with().generate(PROMPTS, SAMPLING))
@@ -93,8 +101,8 @@ def test_holds_in_poisoned_memory(setup):
 
 
 @pytest.mark.parametrize("kernels", _core.cpu_kernel_families())
-def test_holds_on_every_instruction_set(tiny_model, kernels):
-    engine = open_engine(tiny_model, kernels=kernels)
+def test_holds_on_every_instruction_set(tiny_model, adapter, kernels):
+    engine = open_engine(tiny_model, adapter, kernels=kernels)
     rollouts = engine.generate(PROMPTS[:4], SAMPLING)
     assert bits(rollouts) == scored(engine, PROMPTS[:4], rollouts)
 

@@ -162,3 +162,27 @@ def test_a_plain_server_refuses_weights_that_were_trained_under_a_calibrated_rou
     before, reply = answer(server), load(server, "calibrated")
     assert reply.status_code == 400 and "calibrated rounding" in reply.text
     assert answer(server) == before
+
+
+def test_an_adapter_is_swapped_in(root, server, device):
+    for seed, name in enumerate(["one", "two"]):
+        support.make_adapter(root / "first", root / name, seed)
+    support.make_adapter(root / "first", root / "wide", rank=9)
+    support.make_adapter(root / "second", root / "alien")
+    assert "holds an adapter" in load(server, "one").text
+
+    def expected(name):
+        (completion,) = hb.Policy.load(root / name, device=device).generate([PROMPT], 16)
+        return completion.logprobs.tolist()
+
+    with serving(root / "one", "--device", device, "--weights-root", root) as adapted:
+        assert answer(adapted) == (0, expected("one"))
+        for name, fault in [
+            ("wide", "must be the same"),
+            ("alien", "was trained on"),
+            ("first", "no adapter"),
+        ]:
+            reply = load(adapted, name)
+            assert reply.status_code == 400 and fault in reply.text
+        assert load(adapted, "two").json() == {"weight_version": 1}
+        assert answer(adapted) == (1, expected("two")) != (1, expected("one"))

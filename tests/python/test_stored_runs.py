@@ -15,14 +15,17 @@ import halfbyte as hb
 CHECKPOINT = "run/checkpoints/step-000002"
 
 
-@pytest.fixture(params=["whole", "lean-in-two-parts", "with-fingerprints", "calibrated"], autouse=True)
+@pytest.fixture(
+    params=["whole", "lean-in-two-parts", "with-fingerprints", "calibrated", "adapter"], autouse=True
+)
 def unpacked(request, tmp_path, monkeypatch):
     shutil.unpack_archive(ARCHIVES / f"{request.param}.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
 
 
 def weights_of(run):
-    return {name: tensor.float() for name, tensor in load_file(f"{run}/model/model.safetensors").items()}
+    (file,) = Path(run, "model").glob("*.safetensors")
+    return {name: tensor.float() for name, tensor in load_file(file).items()}
 
 
 def test_it_resumes_with_its_weights_and_moments():

@@ -2,11 +2,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from halfbyte import _core
+from halfbyte._bench.gpu_memory import watched_gpu_memory
 from halfbyte._bench.model import BenchModel, Row, heading
 from halfbyte._plan import describe_plan
 from halfbyte._records import with_counts
 
-_COUNTS = ("steps", "tokens_checked", "staleness_max", "preemptions")
+_COUNTS = ("steps", "tokens_checked", "staleness_max", "length_max", "preemptions")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Load:
 
 def run(model: BenchModel, load: Load, bounds: Sequence[int], steps: int, warm_up: int) -> Row:
     """A row for each bound on staleness. The run is longer than what is timed, so its queue never drains."""
+    with watched_gpu_memory() as peak:
+        result = _run(model, load, bounds, steps, warm_up)
+        return result | ({"peak_bytes": most} if model.is_on_gpu() and (most := peak()) else {})
+
+
+def _run(model: BenchModel, load: Load, bounds: Sequence[int], steps: int, warm_up: int) -> Row:
     shape = model.shape(4 if model.is_on_gpu() else 1)
     defaults = {
         "rl.prompts": load.prompts,
@@ -43,7 +50,7 @@ def run(model: BenchModel, load: Load, bounds: Sequence[int], steps: int, warm_u
         metrics = _core.bench_loop(
             engine, load.prompt_tokens, load.median_length, load.sigma, skipped + steps
         )
-        # Nothing is freed during a run, so what is in use at its end is the peak.
+        # Nothing is freed during a run, so what is in use at its end is its peak. Loading has another.
         memory = {"planned_bytes": float(plan["device_bytes"]), "used_bytes": float(free - engine.free_bytes)}
         del engine
         summary = with_counts(_core.bench_loop_summary(metrics, skipped), _COUNTS)

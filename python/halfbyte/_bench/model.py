@@ -13,6 +13,7 @@ from halfbyte._config.layers import build_config, read_layers
 from halfbyte._errors import InputError
 from halfbyte._hub import resolve_model
 from halfbyte._model import ModelFiles
+from halfbyte._plan import describe_shrinking
 
 Row = dict[str, Any]
 
@@ -45,6 +46,7 @@ class BenchModel:
     recipe: str | None = None
     device: str | None = None
     overrides: Sequence[str] = ()
+    lora: int | None = None
 
     @property
     def name(self) -> str:
@@ -84,6 +86,7 @@ class BenchModel:
                 "model.random_weights": True,
                 "recipe": self.recipe,
                 "device": self.device,
+                "lora": self.lora,
             }
             _, chosen, given = read_layers(None, flags, self.overrides)
             if given.get("engine.draft_tokens"):
@@ -105,11 +108,16 @@ class BenchModel:
 
 def heading(model: BenchModel, shape: Mapping[str, Any], engine: _core.Engine) -> Row:
     """What every benchmark's result starts with."""
+    settings = engine.settings.sections()
+    recipe, rank = settings["recipe"], settings["lora"]["rank"]
+    is_shrunk = model.recipe == "auto" and recipe["keep_last_layers"] == 0
     return {
         "device": engine.device,
         "model": model.name,
         "layers": shape["num_hidden_layers"],
-        "recipe": engine.settings.sections()["recipe"]["preset"],
+        "recipe": recipe["preset"],
+        **({"quantized": describe_shrinking(recipe)} if is_shrunk else {}),
+        **({"lora": rank} if rank else {}),
         "weights": "random",
         "copy_bytes_per_second": _core.bench_copy(engine),
     }

@@ -33,9 +33,10 @@ def run(model: BenchModel, cases: Sequence[Case], steps: int, *, compare: bool) 
         return {"recipe": recipe, **row, "limit_tokens_per_second": limit, "share_of_limit": share}
 
     rows = [measure(engine, result["recipe"], case) for case in cases]
-    publish = _core.bench_publish(engine)
-    result["publish_seconds"] = publish["seconds"]
-    result["publish_limit_seconds"] = publish["bytes"] / result["copy_bytes_per_second"]
+    if "lora" not in result:  # A frozen base is never published again.
+        publish = _core.bench_publish(engine)
+        result["publish_seconds"] = publish["seconds"]
+        result["publish_limit_seconds"] = publish["bytes"] / result["copy_bytes_per_second"]
     del engine
     for name, forced in _RIVALS.items() if compare else ():
         if name != result["recipe"] and (name != "without 4/6" or result["recipe"] == "nvfp4"):

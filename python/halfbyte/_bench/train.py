@@ -14,7 +14,7 @@ def run(model: BenchModel, sequences: int, length: int | None, *, with_peers: bo
     result = heading(model, shape, engine) | {"plan": describe_plan(engine.plan)}
     row = with_counts(_core.bench_train(engine, sequences, length), ["tokens"])
     del engine
-    if with_peers and on_gpu and peers.are_installed("torch", "transformers"):
+    if with_peers and on_gpu and "lora" not in result and peers.are_installed("torch", "transformers"):
         row["limit_tokens_per_second"] = row["tokens"] * peers.matmul_flops_per_second() / row["flops"]
         seconds = peers.transformers_seconds(shape, sequences, length)
         row |= {f"{name}_tokens_per_second": row["tokens"] / each for name, each in seconds.items()}

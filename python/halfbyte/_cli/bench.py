@@ -48,6 +48,7 @@ def rollout(
     model: options.Model = None,
     layers: Layers = None,
     recipe: options.Recipe = None,
+    lora: options.Lora = None,
     device: options.Device = None,
     set: options.Set = None,
     json: options.Json = False,
@@ -56,7 +57,7 @@ def rollout(
     from halfbyte._bench import BenchModel, rollout
 
     cases = [(batch or 64, context or 1024)] if batch or context else []
-    chosen = BenchModel(model, layers, recipe, device, set or ())
+    chosen = BenchModel(model, layers, recipe, device, set or (), lora)
     _show(rollout.run(chosen, cases, steps, compare=compare), json)
 
 
@@ -68,6 +69,7 @@ def train(
     model: options.Model = None,
     layers: Layers = None,
     recipe: options.Recipe = None,
+    lora: options.Lora = None,
     device: options.Device = None,
     set: options.Set = None,
     json: options.Json = False,
@@ -75,7 +77,7 @@ def train(
     """The trainer's forward and backward passes."""
     from halfbyte._bench import BenchModel, train
 
-    chosen = BenchModel(model, layers, recipe, device, set or ())
+    chosen = BenchModel(model, layers, recipe, device, set or (), lora)
     _show(train.run(chosen, sequences, length, with_peers=peers), json)
 
 
@@ -95,6 +97,7 @@ def loop(
     model: options.Model = None,
     layers: Layers = None,
     recipe: options.Recipe = None,
+    lora: options.Lora = None,
     device: options.Device = None,
     set: options.Set = None,
     json: options.Json = False,
@@ -103,7 +106,7 @@ def loop(
     from halfbyte._bench import BenchModel, loop
 
     load = loop.Load(prompts, group, prompt_tokens, median_length, sigma, max_tokens)
-    chosen = BenchModel(model, layers, recipe, device, set or ())
+    chosen = BenchModel(model, layers, recipe, device, set or (), lora)
     _show(loop.run(chosen, load, max_staleness or (0, 8), steps, warm_up), json)
 
 

@@ -13,6 +13,7 @@ def command(
     ] = None,
     data: options.Data = None,
     recipe: options.Recipe = None,
+    lora: options.Lora = None,
     device: options.Device = None,
     steps: Annotated[int | None, option("--steps", "N", "Steps in all. Default: 100.")] = None,
     epochs: options.Epochs = None,
@@ -20,7 +21,9 @@ def command(
     group: Annotated[int | None, option("--group", "N", "Rollouts of each prompt. Default: 1.")] = None,
     max_tokens: options.MaxTokens = None,
     max_staleness: options.MaxStaleness = None,
-    lr: Annotated[float | None, option("--lr", "X", "The learning rate. Default: 2e-5.")] = None,
+    lr: Annotated[
+        float | None, option("--lr", "X", "The learning rate. Default: 2e-5, or 2e-4 with --lora.")
+    ] = None,
     seed: options.Seed = None,
     save_every: options.SaveEvery = None,
     out: options.Out = None,

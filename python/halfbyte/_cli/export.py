@@ -9,6 +9,7 @@ from halfbyte._cli.options import option
 from halfbyte._cli.output import print_fields, print_json
 
 _WAYS_OF_SERVING = {
+    "merged": "the adapter merged into its base, under the recipe",
     "per-token": "activations scaled per token, without 4/6",
     "static": "activations under the calibrated scales, without 4/6",
     "weight-only": "activations in BF16, as before Blackwell",
@@ -17,7 +18,9 @@ _WAYS_OF_SERVING = {
 
 
 def command(
-    format: Annotated[str, option("--format", "F", "hf, modelopt or compressed-tensors.")],
+    format: Annotated[
+        str, option("--format", "F", "hf, modelopt, compressed-tensors, or peft for an adapter.")
+    ],
     out: Annotated[Path, option("--out", "DIR", "A new or empty folder.")],
     model: options.Model = None,
     data: Annotated[
@@ -34,7 +37,7 @@ def command(
     set: options.Set = None,
     json: options.Json = False,
 ) -> None:
-    """Write a model or a checkpoint for transformers, vLLM or SGLang."""
+    """Write a model, a checkpoint or an adapter for transformers, PEFT, vLLM or SGLang."""
     from halfbyte._config import load_config
     from halfbyte._export import export
 
@@ -50,10 +53,14 @@ def command(
         "Folder": result["out"],
         "Weights": f"{format}, {result['bytes'] / 1e6:,.1f} MB in {shards}; the recipe is {result['recipe']}",
     }
+    ways = _WAYS_OF_SERVING
+    if "base" in result:
+        fields["Base"] = result["base"]
+        ways = {"bf16": "the adapter on its base in BF16"}
     if result["input_scales"]:
         fields["Input scales"] = result["input_scales"]
     if result["kl"]:
         fields["KL"] = f"from the policy, in nats a token, over {result['tokens']:,} tokens"
     for way, kl in result["kl"].items():
-        fields[f"  {way}"] = f"{kl['mean']:.5f} +- {kl['standard_error']:.5f}  {_WAYS_OF_SERVING[way]}"
+        fields[f"  {way}"] = f"{kl['mean']:.5f} +- {kl['standard_error']:.5f}  {ways[way]}"
     print_fields(fields)

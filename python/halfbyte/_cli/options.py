@@ -13,7 +13,9 @@ RunFile = Annotated[
     str | None,
     typer.Argument(metavar="[RUN.toml]", help="Settings; flags override them.", show_default=False),
 ]
-Model = Annotated[str | None, option("--model", "M", "A Hugging Face folder or hub id, or a checkpoint.")]
+Model = Annotated[
+    str | None, option("--model", "M", "A Hugging Face folder or hub id, a checkpoint or an adapter.")
+]
 Data = Annotated[str | None, option("--data", "F", "Prompts: a file, a glob or a hub dataset.")]
 Reward = Annotated[
     list[str] | None,
@@ -33,6 +35,10 @@ Recipe = Annotated[
         "R",
         "auto, nvfp4, nvfp4-a16, nvfp4-baseline, mxfp8, bf16 or fp32. Default: the model's own, or nvfp4.",
     ),
+]
+Lora = Annotated[
+    int | None,
+    option("--lora", "RANK", "Train a low-rank adapter, and freeze the rest. See [lora] for more."),
 ]
 Device = Annotated[str | None, option("--device", "D", "auto (the default), cpu or cuda.")]
 MaxTokens = Annotated[int | None, option("--max-tokens", "N", "The longest response. Default: 1024.")]

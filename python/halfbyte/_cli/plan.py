@@ -29,6 +29,7 @@ def command(
     max_tokens: options.MaxTokens = None,
     max_staleness: options.MaxStaleness = None,
     recipe: options.Recipe = None,
+    lora: options.Lora = None,
     device: options.Device = None,
     set: options.Set = None,
     json: options.Json = False,
@@ -39,10 +40,10 @@ def command(
 
     flags = {"model": model, "recipe": recipe, "device": device, "prompts": prompts, "group": group}
     config = load_config(
-        run_file, flags | {"max_tokens": max_tokens, "max_staleness": max_staleness}, set or ()
+        run_file, flags | {"lora": lora, "max_tokens": max_tokens, "max_staleness": max_staleness}, set or ()
     )
     plan = make_plan(config, device_memory, host_memory, prompt_tokens, training=training, card=card)
-    plan = {"model": config.model.path, "recipe": config.native["recipe"]["preset"]} | plan
+    plan = {"model": config.model_name, "recipe": config.native["recipe"]["preset"]} | plan
     print_json(plan) if json else _print(plan)
 
 
@@ -61,6 +62,8 @@ def _print(plan: Mapping[str, Any]) -> None:
         fields["Worker"] = f"the first of {plan['trainers']} trainers; --inference shows a sampler"
     else:
         fields["KV room"] = f"{plan['kv_room_tokens']:,} tokens, of which the run takes {plan['kv_tokens']:,}"
+    if plan["quantized_to_fit"]:
+        fields["To fit"] = f"auto takes {plan['quantized_to_fit']}; a run measures what that costs in KL"
     for row in plan["decode_speedups"]:
         fields[f"Decode, {row['batch']} x {row['context']:,} tokens"] = f"at best {row['speedup']:.2f}x BF16"
     print()

@@ -44,7 +44,5 @@ def command(
     from halfbyte._serve import ServeOptions, serve
 
     config = load_config(None, {"model": model, "recipe": recipe, "device": device}, set or ())
-    chosen = ServeOptions(
-        name or str(config.model.path), api_key, weights_root, max_queue, int(max_body_mb * 1e6)
-    )
+    chosen = ServeOptions(name or config.model_name, api_key, weights_root, max_queue, int(max_body_mb * 1e6))
     serve(config, host, port, chosen)

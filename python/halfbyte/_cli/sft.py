@@ -13,6 +13,7 @@ def command(
         option("--data", "F", "Chats, or prompts with completions: a file, a glob or a hub dataset."),
     ] = None,
     recipe: options.Recipe = None,
+    lora: options.Lora = None,
     device: options.Device = None,
     epochs: Annotated[float | None, option("--epochs", "X", "Passes over the data. Default: 1.")] = None,
     steps: Annotated[int | None, option("--steps", "N", "In place of --epochs: steps in all.")] = None,
@@ -20,7 +21,9 @@ def command(
     max_tokens: Annotated[
         int | None, option("--max-tokens", "N", "Longer rows are left out. Default: 8192.")
     ] = None,
-    lr: Annotated[float | None, option("--lr", "X", "The learning rate. Default: 2e-5.")] = None,
+    lr: Annotated[
+        float | None, option("--lr", "X", "The learning rate. Default: 2e-5, or 2e-4 with --lora.")
+    ] = None,
     seed: options.Seed = None,
     save_every: options.SaveEvery = None,
     out: options.Out = None,

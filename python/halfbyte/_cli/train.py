@@ -14,13 +14,16 @@ def command(
     tools: options.Tools = None,
     environment_factory: options.EnvironmentFactory = None,
     recipe: options.Recipe = None,
+    lora: options.Lora = None,
     device: options.Device = None,
     steps: Annotated[int | None, option("--steps", "N", "RL steps in all. Default: 100.")] = None,
     epochs: options.Epochs = None,
     prompts: Annotated[int | None, option("--prompts", "N", "Prompts in a step. Default: 32.")] = None,
     group: Annotated[int | None, option("--group", "N", "Rollouts of each prompt. Default: 8.")] = None,
     max_tokens: options.MaxTokens = None,
-    lr: Annotated[float | None, option("--lr", "X", "The learning rate. Default: 1e-6.")] = None,
+    lr: Annotated[
+        float | None, option("--lr", "X", "The learning rate. Default: 1e-6, or 2e-5 with --lora.")
+    ] = None,
     seed: options.Seed = None,
     max_staleness: options.MaxStaleness = None,
     save_every: options.SaveEvery = None,

@@ -60,6 +60,9 @@ class Config:
     native: Sections
     """`settings`, with every field expanded."""
 
+    given_model: str = ""
+    """An adapter that was given as the model. `model.path` is then its base."""
+
     @classmethod
     def build(cls, given: Sections) -> "Config":
         settings = native_settings({name: given.get(name, {}) for name in NATIVE_DEFAULTS})
@@ -84,6 +87,14 @@ class Config:
     @property
     def has_environment(self) -> bool:
         return bool(self.environment.factory or self.tools.environment_factory)
+
+    @property
+    def model_name(self) -> str:
+        return self.given_model or str(self.model.path)
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.native["lora"]["rank"] or self.native["lora"]["adapter"])
 
     def under_recipe(self, preset: str) -> "Config":
         return self.with_settings(native_settings(self.native | {"recipe": {"preset": preset}}))

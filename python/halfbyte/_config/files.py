@@ -20,6 +20,7 @@ _PYTHON_OBJECT = "<given from Python: "
 _PATHS = (
     "model.path",
     "model.teacher",
+    "lora.adapter",
     "data.source",
     "eval.source",
     "reward.function",

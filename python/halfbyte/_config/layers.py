@@ -1,9 +1,12 @@
 """Gathers settings: a model's recorded recipe, then files, then flags, then `--set`. Later ones win."""
 
+import logging
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
@@ -12,7 +15,9 @@ from halfbyte._config.files import check_restorable, read_toml
 from halfbyte._config.schema import takes_only_text
 from halfbyte._config.synonyms import SYNONYMS
 from halfbyte._errors import InputError
-from halfbyte._hub import resolve_model
+from halfbyte._hub import base_of, resolve_model, resolve_model_or_adapter
+
+_log = logging.getLogger("halfbyte")
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """{"section.key": value}, {"section": {"key": value}} or ["section.key=value"]."""
@@ -28,6 +33,7 @@ FLAGS = {
     "tools": "tools.functions",
     "environment_factory": "tools.environment_factory",
     "recipe": "recipe.preset",
+    "lora": "lora.rank",
     "device": "engine.device",
     "steps": "rl.steps",
     "epochs": "run.epochs",
@@ -56,6 +62,7 @@ _OF_STORED_CODES = (
     "keep_first_layers",
     "keep_last_layers",
     "keep",
+    "eight_bit",
     "bound",
 )
 
@@ -84,11 +91,56 @@ def build_config(layers: Sequence[Layer]) -> Config:
     config = Config.build(given)
     if not config.model.path:
         raise InputError("no model was given; pass --model with a folder or a hub id, or set model.path")
-    folder = resolve_model(config.model.path, weights=False, revision=config.model.revision)
+    folder = resolve_model_or_adapter(config.model.path, config.model.revision)
+    named = config.native["lora"]["adapter"]
+    adapter = _find_adapter(named) if named else None
+    given_model = ""
+    if _core.is_adapter(folder):
+        if adapter and not adapter.samefile(folder):
+            raise InputError(f"{config.model.path} is an adapter, and lora.adapter names another; keep one")
+        adapter, given_model, base = folder, str(config.model.path), base_of(folder)
+        layers = [*layers, {"model.path": base, "model.revision": ""}]
+        folder = _find_base(base, adapter)
+    trained_under = _core.recorded_settings(adapter) if adapter else None
+    if adapter:
+        layers = [*layers, {"lora.adapter": os.path.abspath(adapter)}]
+    if trained_under and config.native["recipe"]["preset"] == "auto":
+        _log.info(
+            f"auto does not choose again for {adapter}, which keeps the recipe that it was trained under"
+        )
+        layers = [{key: value for key, value in layer.items() if key != "recipe.preset"} for layer in layers]
+    return replace(_under_recorded_recipe(layers, folder, trained_under), given_model=given_model)
+
+
+def _find_adapter(name: str) -> Path:
+    try:
+        folder = resolve_model_or_adapter(name)
+    except InputError as error:
+        raise InputError(f"lora.adapter: {error}") from None
+    if not _core.is_adapter(folder):
+        raise InputError(f"lora.adapter is {name}, which is a whole model; give that as --model")
+    return folder
+
+
+def _find_base(base: str, adapter: Path) -> Path:
+    try:
+        folder = resolve_model(base, weights=False)
+        _core.stored_settings(folder)  # It refuses a base in a format that cannot be read.
+    except InputError as error:
+        raise InputError(
+            f"{adapter} is an adapter of {base}: {error}\nTo name the base yourself, give it as --model, "
+            f"with --set lora.adapter={adapter}"
+        ) from None
+    return folder
+
+
+def _under_recorded_recipe(
+    layers: Sequence[Layer], folder: Path, of_adapter: _core.Settings | None
+) -> Config:
     stored = _core.stored_settings(folder)
-    recorded = _core.recorded_settings(folder) or stored
+    recorded = of_adapter or _core.recorded_settings(folder) or stored
     if recorded is None:
-        return config
+        return Config.build(merge(layers))
     recipe = recorded.sections()["recipe"]
     given = merge([_flatten({"recipe": recipe}, ""), *layers])
     if stored and Config.build(given).native["recipe"]["format"] == recipe["format"]:

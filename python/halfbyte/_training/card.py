@@ -13,6 +13,14 @@ _METHODS = {
     "sft": "supervised fine-tuning",
     "distill": "on-policy distillation",
 }
+_WHOLE = (
+    "The weights are stored unquantized. Halfbyte applies the recipe as it loads them, and `halfbyte export` "
+    "writes them quantized for other engines."
+)
+_ADAPTER = (
+    "This is a LoRA adapter in PEFT's files. Halfbyte applies the recipe to its base as it loads that, and "
+    "`halfbyte export` measures it on the base in BF16, or merges it."
+)
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -21,16 +29,22 @@ def model_card(config: Config, summary: Mapping[str, Any]) -> str:
     native, method, measure = config.native, config.run.method, config.run.measure
     recipe = native["recipe"]["preset"]
     header: dict[str, Any] = {
-        "library_name": "transformers",
+        "library_name": "peft" if config.has_adapter else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["halfbyte", recipe, native["algorithm"]["preset"] if method == "rl" else method],
     }
-    if _is_on_hub(config.model.path) and not config.model.random_weights:
-        header["base_model"] = config.model.path
+    # An adapter pins its base's revision.
+    base = str(config.model.path).partition("@")[0] if config.given_model else config.model.path
+    if _is_on_hub(base) and not config.model.random_weights:
+        header["base_model"] = base
     if _is_on_hub(config.data.source):
         header["datasets"] = [config.data.source]
     facts = {
-        "Starting model": "random weights" if config.model.random_weights else _name(config.model.path),
+        "Starting model": "random weights" if config.model.random_weights else _name(base),
+        "Starting adapter": _name(config.given_model or native["lora"]["adapter"]),
+        "LoRA": "rank {rank}, alpha {alpha:g}".format(**native["lora"])
+        if native["lora"]["rank"] and not native["lora"]["adapter"]
+        else "",
         "Teacher": _name(config.model.teacher),
         "Data": _name(config.data.source),
         "Algorithm": native["algorithm"]["preset"] if method == "rl" else "",
@@ -49,11 +63,10 @@ def model_card(config: Config, summary: Mapping[str, Any]) -> str:
         *(f"{key}: {json.dumps(value)}" for key, value in header.items()),  # JSON is YAML.
         "---",
         "",
-        f"# {_name(config.model.path)} after {_METHODS[method]}",
+        f"# {_name(base)} after {_METHODS[method]}",
         "",
         f"Trained with Halfbyte {summary['halfbyte_version']} under the recipe `{recipe}`, which the figures "
-        "below were measured under. The weights are stored unquantized. Halfbyte applies the recipe as it "
-        "loads them, and `halfbyte export` writes them quantized for other engines.",
+        f"below were measured under. {_ADAPTER if config.has_adapter else _WHOLE}",
         "",
         "| | |",
         "|---|---|",

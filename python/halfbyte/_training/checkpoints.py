@@ -35,9 +35,12 @@ def check_disk(folder: RunFolder, config: Config, files: ModelFiles, state_bytes
         else 0
     )
     count = max(most - len(saved_checkpoints(folder)), min(most, 1))
-    model, rounding = files.plain_bytes(config), files.rounding_bytes(config)
-    state_bytes += rounding
-    needs = {folder.path: model + rounding if run.save_model else 0}
+    model, rounding = files.trained_bytes(config), files.rounding_bytes(config)
+    # An adapter's base is frozen, so its rounding is stored once.
+    once = rounding if config.has_adapter and not folder.rounding.exists() else 0
+    if not config.has_adapter:
+        model, state_bytes = model + rounding, state_bytes + rounding
+    needs = {folder.path: once + (model if run.save_model else 0)}
     # checkpoints/ may be a link to a larger disk.
     is_apart = folder.checkpoints.is_dir() and folder.checkpoints.stat().st_dev != folder.path.stat().st_dev
     place = folder.checkpoints if is_apart else folder.path

@@ -14,7 +14,7 @@ from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._data import TokenizedDataset
 from halfbyte._errors import InputError
-from halfbyte._hub import resolve_model
+from halfbyte._hub import base_of, resolve_model, resolve_model_or_adapter
 from halfbyte._model import ModelFiles
 from halfbyte._rewards import Grade
 from halfbyte._text import Tokenizer, read_json_object
@@ -30,6 +30,15 @@ _OF_SAMPLING = (
 )
 
 
+def find_teacher(config: Config) -> tuple[Path, str]:
+    """Its folder, and an adapter's that is merged into it, if any."""
+    name = config.model.teacher
+    revision = config.model.revision if name == config.model.path else ""
+    if _core.is_adapter(folder := resolve_model_or_adapter(name, revision)):
+        return resolve_model(base_of(folder)), str(folder)
+    return resolve_model(name, revision=revision), ""
+
+
 class Distillation(Supervised):
     def __init__(self, config: Config, inputs: Inputs, stack: ExitStack) -> None:
         self._config, (files, self._data, self._held_out) = config, inputs
@@ -38,8 +47,7 @@ class Distillation(Supervised):
             check_prompts(prompts, inputs.files)
         self.prompts = inputs.data.token_ids
         self.longest_prompt = max(map(len, self._data.token_ids))
-        is_own = config.model.teacher == config.model.path
-        self._teacher = resolve_model(config.model.teacher, revision=config.model.revision if is_own else "")
+        self._teacher, self._teachers_adapter = find_teacher(config)
         self._check_tokenizer(files)
         self._check_context(files)
         self._exchange: Exchange | None = None
@@ -77,7 +85,7 @@ class Distillation(Supervised):
         return config
 
     def start(self, engine: AnyEngine) -> _core.Loop:
-        self._engine = self._supervise(engine, self._teacher)
+        self._engine = self._supervise(engine, self._teacher, self._teachers_adapter)
         self._loop = _core.Loop(self._supervision, curriculum_of(self._data))
         return self._loop
 

@@ -120,11 +120,11 @@ class _Driver:
         planned = checkpoints.planned_state_bytes(method.engine_config(config), files, longest)
         folder.tidy()
         checkpoints.check_disk(folder, config, files, planned)
-        config, files = precision.settle(config, files, method.prompts, folder, resume)
+        config, files = precision.settle(config, files, method, folder, resume)
         self.config, self._files = config, files
         self._engine = engine = stack.enter_context(open_engine(method.engine_config(config), files, longest))
         checkpoints.check_disk(folder, config, files, engine.state_bytes)
-        _log.info(f"{config.model.path}: {describe(engine)}")
+        _log.info(f"{config.model_name}: {describe(engine)}")
         _log.info(f"memory plan: {describe_plan(engine.plan)}")
         fingerprints.add_kernels(engine.gpu_kernels)
         self._loop = loop = method.start(engine)

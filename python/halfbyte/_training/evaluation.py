@@ -118,7 +118,7 @@ def _evaluate_in_new_engine(
     config: Config, files: ModelFiles, data: TokenizedDataset, judge: Judge, completions: Path
 ) -> dict[str, Any]:
     engine = files.open_engine(config, training=False)
-    _log.info(f"{config.model.path}: {describe(engine)}")
+    _log.info(f"{config.model_name}: {describe(engine)}")
     result = evaluate(engine, data, judge, config, completions)
     assert result is not None
     return result | files.recipe_figures(config) | {"completions": str(completions)}

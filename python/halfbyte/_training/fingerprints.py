@@ -12,10 +12,10 @@ from halfbyte._config.files import saved_sections
 from halfbyte._data import TokenizedDataset
 from halfbyte._data.demonstrations import Demonstrations
 from halfbyte._errors import InputError
-from halfbyte._hub import resolve_model
 from halfbyte._owned import digest
 from halfbyte._records import FORMAT_VERSION, StepLog, to_json, write_atomically
 from halfbyte._text import read_json_object
+from halfbyte._training.distill import find_teacher
 from halfbyte._training.inputs import Inputs
 
 _FILE = "inputs.json"
@@ -33,13 +33,13 @@ _DATA_CHANGES = {
 
 class Fingerprints:
     def __init__(self, config: Config, inputs: Inputs) -> None:
-        self._config, self._inputs, self._model = config, inputs, str(config.model.path)
+        self._config, self._inputs, self._model = config, inputs, config.model_name
         teacher = str(config.model.teacher)
         self._values: dict[str, Any] = {
             "data": _of_data(inputs.data),
             "eval": _of_data(inputs.held_out) if inputs.held_out else None,
-            "model": _of_model(inputs.files.folder),
-            "teacher": _of_model(resolve_model(teacher)) if teacher and teacher != self._model else {},
+            "model": _of_model(inputs.files.folder, config.native["lora"]["adapter"]),
+            "teacher": _of_model(*find_teacher(config)) if teacher and teacher != self._model else {},
             "code": {Path(file).name: digest(Path(file)) for file in _python_files(saved_sections(config))},
         }
 
@@ -102,8 +102,9 @@ def _hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:12])
 
 
-def _of_model(folder: Path) -> dict[str, Any]:
-    shards = sorted(filter(Path.is_file, folder.glob("*.safetensors")))
+def _of_model(folder: Path, adapter: str) -> dict[str, Any]:
+    folders = [folder, Path(adapter)] if adapter else [folder]
+    shards = [path for each in folders for path in sorted(each.glob("*.safetensors")) if path.is_file()]
     return {
         "weights": [digest(shard, _WEIGHT_BYTES // len(shards)) for shard in shards],
         "config": digest(folder / "config.json"),

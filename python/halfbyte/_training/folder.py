@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
+from halfbyte import _core
 from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._config.files import read_toml, saved_sections
@@ -76,6 +77,7 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.summary = self.path / "summary.json"
         self.precision = self.path / "precision.json"
+        self.rounding = self.path / _core.ROUNDING_FILE
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.eval_samples = self.path / "eval"
@@ -115,6 +117,7 @@ class RunFolder:
             self.config,
             self.summary,
             self.precision,
+            self.rounding,
             self.checkpoints,
             self.model,
             self.eval_samples,
@@ -168,6 +171,7 @@ class RunFolder:
             sections["data"]["source"],
             sections["eval"]["source"],
             sections["model"]["teacher"],
+            sections["lora"]["adapter"],
         ):
             for name in given if isinstance(given, list) else [given]:
                 for path in map(Path, [name, *glob.glob(name, recursive=True)]):

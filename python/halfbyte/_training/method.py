@@ -22,6 +22,9 @@ class Method(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Settings that go beneath the user's."""
 
+    adapter_lr: ClassVar[float | None] = None
+    """The learning rate of an adapter, where the engine's default does not suit."""
+
     longest_prompt: int
 
     prompts: Sequence[Sequence[int]]

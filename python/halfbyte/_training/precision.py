@@ -1,7 +1,7 @@
 """Settles a run's recipe once. A resumed run takes it, with its rounding, from the run's folder."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,20 +11,23 @@ from halfbyte._calibration import recipe_name
 from halfbyte._config import Config
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
+from halfbyte._plan import workload_of
 from halfbyte._records import read_record, to_json, write_atomically
 from halfbyte._training.folder import RunFolder
+from halfbyte._training.method import Method
 
 _log = logging.getLogger("halfbyte")
 
 # A rounding serves whatever else of the recipe changes.
-_OF_ROUNDING = ("format", "calibration_tokens", "weight_blocks", "quantize_", "keep")
+_OF_ROUNDING = ("format", "calibration_tokens", "weight_blocks", "quantize_", "keep", "eight_bit")
 
 
 def settle(
-    config: Config, files: ModelFiles, prompts: Sequence[Sequence[int]], folder: RunFolder, resume: bool
+    config: Config, files: ModelFiles, method: Method, folder: RunFolder, resume: bool
 ) -> tuple[Config, ModelFiles]:
     recipe = config.native["recipe"]
-    if saved := folder.saved_checkpoints() if resume else []:
+    saved = folder.saved_checkpoints() if resume else []
+    if saved or (resume and config.has_adapter):
         record = read_record(folder.precision) if folder.precision.exists() else {}
         is_same = record.pop("settings", None) == recipe
         kl = record.get("kl_from_bf16")
@@ -32,15 +35,27 @@ def settle(
             _log.info(f"{recipe_name(recipe)} was {kl:.3f} nats a token from BF16 at the start")
         else:
             record = {"recipe": recipe_name(recipe), "kl_from_bf16": None}
-        if not recipe["calibration_tokens"]:
-            if is_same:
-                return config, replace(files, precision=record)
-        elif rounding := _rounding_in(saved[-1].path, recipe):
+        rounding = None
+        if recipe["calibration_tokens"] and not config.has_adapter:
+            rounding = _rounding_in(saved[-1].path, recipe)
+        elif recipe["calibration_tokens"] and (saved or (is_same and folder.rounding.exists())):
+            rounding = _rounding_of_base(folder)
+        if rounding or (is_same and not recipe["calibration_tokens"]):
             return config, replace(files, precision=record, rounding=rounding)
     is_elsewhere = config.cluster.address not in ("", "local")
     if is_elsewhere and not recipe["calibration_tokens"]:
         _log.info("`halfbyte audit`, on a machine with a GPU, measures the recipe's KL from BF16")
-    return files.calibrated(config, prompts, measure=not is_elsewhere)
+    workload = workload_of(method.engine_config(config), True, method.longest_prompt)
+    return files.calibrated(config, method.prompts, measure=not is_elsewhere, workload=workload)
+
+
+def _rounding_of_base(folder: RunFolder) -> _core.Rounding:
+    if not folder.rounding.exists():
+        raise InputError(
+            f"cannot resume: {folder.rounding} is missing, and an adapter is bound to the rounding of "
+            "its base; put it back, or leave the recipe as the run had it"
+        )
+    return _core.Rounding(folder.rounding)
 
 
 def _rounding_in(checkpoint: Path, recipe: Mapping[str, Any]) -> _core.Rounding | None:
@@ -61,5 +76,9 @@ def _rounding_in(checkpoint: Path, recipe: Mapping[str, Any]) -> _core.Rounding 
 
 
 def record(config: Config, files: ModelFiles, folder: RunFolder) -> None:
+    if config.has_adapter and files.rounding:
+        stored = _core.Rounding(folder.rounding).fingerprint if folder.rounding.exists() else None
+        if stored != files.rounding.fingerprint:
+            files.rounding.save(folder.path)
     fields = {**(files.precision or {}), "settings": config.native["recipe"]}
     write_atomically(folder.precision, to_json(fields, indent=2) + "\n")

@@ -28,6 +28,7 @@ class Supervised(Method):
         "algorithm.averaging": "token",
         "rl.group": 1,
     }
+    adapter_lr = 2e-4
 
     _config: Config
 
@@ -54,9 +55,9 @@ class Supervised(Method):
         if name := next((name for name, is_set in unused.items() if is_set), None):
             raise InputError(f"`halfbyte {config.run.method}` has no use for {name}; leave it out")
 
-    def _supervise(self, engine: AnyEngine, teacher: Path | None = None) -> _core.Engine:
+    def _supervise(self, engine: AnyEngine, teacher: Path | None = None, adapter: str = "") -> _core.Engine:
         assert isinstance(engine, _core.Engine)
-        self._supervision = _core.Supervision(engine, teacher)
+        self._supervision = _core.Supervision(engine, teacher, adapter)
         return engine
 
     @staticmethod

@@ -32,6 +32,7 @@ def train(
     tools: Sequence[Code] | None = None,
     environment_factory: Code | Mapping[str, Code] | None = None,
     recipe: str | None = None,
+    lora: int | None = None,
     device: str | None = None,
     steps: int | None = None,
     epochs: float | None = None,
@@ -56,13 +57,14 @@ def train(
 
     Args:
         config: A TOML file of settings. The other arguments override it.
-        model: A Hugging Face folder or hub id.
+        model: A Hugging Face folder or hub id, or an adapter to go on from.
         data: Prompts: a file, a glob, a hub id, or a list of rows.
         reward: "math", "exact", "file.py:function" or a function; or a list of those.
         environment: The class of a multi-turn environment with `reset` and `step`, or "file.py:Class".
         tools: Functions that the model may call, or "file.py:function" for each, as TRL takes them.
         environment_factory: As in TRL: makes an object whose public methods are tools; or a dict of such.
         recipe: A preset, or "auto". By default the recipe that the model's folder records, or else "nvfp4".
+        lora: The rank of a low-rank adapter, which trains while every other weight is frozen.
         device: "auto", "cpu" or "cuda".
         steps: RL steps in all.
         epochs: In place of `steps`: passes over the data, rounded up to whole steps.
@@ -117,8 +119,7 @@ def launch(
             folder.refuse_if_used(
                 "choose another --out" if resume else "add --resume, or choose another --out"
             )
-        defaults = {"run.method": method, **METHODS[method].defaults}
-        built = _resumed_config(folder, method, layers) if continues else build_config([defaults, *layers])
+        built = _resumed_config(folder, method, layers) if continues else _new_config(method, layers)
         _check_method(built.run.method, method)
         if (flags.get("samplers") or flags.get("trainers")) and not built.cluster.address:
             raise InputError(
@@ -132,6 +133,14 @@ def _check_method(configured: str, method: str) -> None:
         raise InputError(
             f'these settings have run.method = "{configured}"; use `halfbyte {COMMANDS[configured]}`'
         )
+
+
+def _new_config(method: str, layers: list[Layer]) -> Config:
+    kind = METHODS[method]
+    config = build_config([{"run.method": method, **kind.defaults}, *layers])
+    if config.has_adapter and kind.adapter_lr and "lr" not in merge(layers).get("optimizer", {}):
+        return config.with_native("optimizer", lr=kind.adapter_lr)
+    return config
 
 
 def _resumed_config(folder: RunFolder, method: str, layers: list[Layer]) -> Config:

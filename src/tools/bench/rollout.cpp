@@ -30,9 +30,11 @@ struct Traffic {
     double bytes = 0;
     for (ParameterId id = 0; id < model.parameters.size(); ++id) {
       const Parameter& parameter = model.parameters[id];
-      if (!model.parameters.is_multiplied(id)) continue;
-      bytes += static_cast<double>(engine.weights().matrix(id).expert_bytes()) *
-               (parameter.experts > 1 ? hit[parameter.layer] : 1);
+      const bool is_factor = parameter.role == Role::kAdapter;
+      if (!is_factor && !model.parameters.is_multiplied(id)) continue;
+      const Index each = is_factor ? engine.weights().factor(id).bytes() / parameter.experts
+                                   : engine.weights().matrix(id).expert_bytes();
+      bytes += static_cast<double>(each) * (parameter.experts > 1 ? hit[parameter.layer] : 1);
     }
     weight_bytes.add(bytes);
   }
@@ -62,6 +64,13 @@ Metrics decode(Engine& engine, int batch, int context, int steps) {
   Sampler& sampler = engine.sampler();
   require(batch <= engine.settings().engine.max_sequences, "a batch of ", batch,
           " needs engine.max_sequences at least as large");
+  // A new adapter's B is zero, under which any product would pass the check.
+  constexpr float kTrainedDeviation = 0.01F;
+  for (const Adapter& adapter : engine.model().parameters.adapters) {
+    engine.backend().run(FillNormal{.key = RandomKey(adapter.b),
+                                    .deviation = kTrainedDeviation,
+                                    .y = engine.weights().factor(adapter.b)});
+  }
   // The first prompts decode while the last are computed, for at most this many steps.
   const int prefill_rows = std::max(sampler.prefill_tokens() - batch, 1);
   const int lead = static_cast<int>(ceil_div(Index{batch} * context, prefill_rows)) + 1;

@@ -11,17 +11,19 @@
 namespace halfbyte::bench {
 namespace {
 
-/// Two for each multiply-add of a forward pass, with causal attention at half of the full square.
-double forward_flops(const Model& model, double sequences, double length) {
+/// Two for each multiply-add, with causal attention at half of the full square. Backward has two products for
+/// each of forward's, and for a frozen weight one.
+double training_flops(const Model& model, double sequences, double length) {
   const ModelConfig& config = model.config;
   double weights = 0;
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameters[id];
-    if (model.parameters.is_multiplied(id))
-      weights += static_cast<double>(parameter.rows * parameter.cols) * parameter.active_experts;
+    if (!model.parameters.is_multiplied(id) && parameter.role != Role::kAdapter) continue;
+    weights += static_cast<double>(parameter.rows * parameter.cols) * parameter.active_experts *
+               (parameter.is_trainable ? 3 : 2);
   }
   return 2 * sequences * length *
-         (weights + length * config.attention_shape().query_width() * config.depth());
+         (weights + 3 * length * config.attention_shape().query_width() * config.depth());
 }
 
 }  // namespace
@@ -33,15 +35,17 @@ Metrics train(Engine& engine, int sequences, int length) {
     prompts.push_back({index});
     completions.push_back(random_tokens(RandomKey(index), length, engine.model().config.vocabulary));
   }
+  const double learning_rate = engine.model().has_adapters() ? 1e-4 : 1e-5;
+  // While B is zero, half of an adapter's gradients are too.
+  if (engine.model().has_adapters()) engine.supervise(prompts, completions, learning_rate);
   double loss = 0;
   const double seconds =
       median_seconds(engine.backend(), [&] { loss = engine.accumulate_likelihood(prompts, completions); });
   const double expert_load = engine.scorer().expert_load();
 
   // The gradient is right only if a small step along it lowers the loss.
-  constexpr double kLearningRate = 1e-5;
   const Stopwatch watch;
-  engine.optimizer().step(kLearningRate);
+  engine.optimizer().step(learning_rate);
   engine.backend().synchronize();
   const double update_seconds = watch.seconds();
   const double loss_after = engine.accumulate_likelihood(prompts, completions);
@@ -50,7 +54,7 @@ Metrics train(Engine& engine, int sequences, int length) {
           {"loss", loss},
           {"loss_after_update", loss_after},
           {"expert_load", expert_load},
-          {"flops", 3 * forward_flops(engine.model(), sequences, length)},
+          {"flops", training_flops(engine.model(), sequences, length)},
           {"seconds", seconds},
           {"update_seconds", update_seconds},
           {"tokens_per_second", sequences * length / seconds}};
@@ -101,6 +105,7 @@ Metrics summarize_loop(const std::vector<Metrics>& steps, int skipped) {
           {"logprob_diff_max", all["logprob_diff_max"].most()},
           {"staleness_mean", timed["staleness_mean"].mean()},
           {"staleness_max", all["staleness_max"].most()},
+          {"length_max", all["length_max"].most()},
           {"preemptions", timed["preemptions"].sum()},
           {"step_seconds", timed["seconds"].mean()},
           {"sampling_tokens_per_second", rate("tokens_sampled", "seconds_sampling")},

@@ -9,7 +9,6 @@ namespace halfbyte::simulator {
 namespace {
 
 /// FLOPs, over those of forward. Attention's backward computes the scores again.
-constexpr double kProductBackward = 2;
 constexpr double kAttentionBackward = 2.5;
 
 /// Sums over the parameter table. FLOPs are a token's, in a forward pass.
@@ -19,7 +18,8 @@ struct Totals {
     for (ParameterId id = 0; id < model.parameters.size(); ++id) {
       const Parameter& parameter = model.parameters[id];
       const StateBytes own = measure_state(parameter, state);
-      (parameter.is_vector() || model.parameters.is_multiplied(id) ? gradient_bytes : table_gradient_bytes) +=
+      (id != model.parameters.embedding || model.parameters.is_multiplied(id) ? gradient_bytes
+                                                                              : table_gradient_bytes) +=
           static_cast<double>(own.gradient);
       (state.is_on_host(id) ? offloaded_bytes : state_bytes) +=
           state.owns(id) ? static_cast<double>(own.bulk * shares) : 0;
@@ -31,29 +31,37 @@ struct Totals {
     const Parameter& parameter = model.parameters[id];
     const Format format = model.precision.format(id);
     const Matrix matrix{format, parameter.experts, parameter.rows, parameter.cols};
-    const auto bytes = static_cast<double>(matrix.experts * matrix.expert_bytes());
-    weights += static_cast<double>(parameter.size());
-    quantized_weights += is_quantized(format) ? static_cast<double>(parameter.size()) : 0;
-    weight_bytes += bytes;
-    if (!model.parameters.is_multiplied(id)) return;
+    const auto bytes =
+        static_cast<double>(parameter.role == Role::kAdapter ? parameter.size() * size_of(DType::kBf16)
+                                                             : matrix.experts * matrix.expert_bytes());
+    if (parameter.is_trainable) {
+      weights += static_cast<double>(parameter.size());
+      quantized_weights += is_quantized(format) ? static_cast<double>(parameter.size()) : 0;
+      weight_bytes += bytes;
+    }
+    if (!model.parameters.is_multiplied(id) && parameter.role != Role::kAdapter) return;
 
     const bool is_routed = parameter.experts > 1;
     (is_routed ? expert_bytes : dense_bytes) += bytes;
     const double flops = 2 * static_cast<double>(parameter.rows * parameter.cols) * parameter.active_experts;
     if (is_routed) miss = 1 - parameter.share_read(1);
-    (parameter.layer < 0 ? head_flops : layer_flops) += flops;
+    if (parameter.layer < 0) head_flops += flops;
+    // Backward multiplies for the input's gradient and, unless it is frozen, for the weight's.
+    (parameter.layer < 0 ? head_backward_flops : layer_backward_flops) +=
+        flops * (parameter.is_trainable ? 2 : 1);
     if (parameter.layer < 0) return;
     layer_flops_as_bf16 += flops / (model.precision.quantizes_input(id) ? card.gain(format) : 1);
   }
 
-  double weights = 0;
+  double weights = 0;  ///< Those that train, as for the next two.
   double quantized_weights = 0;
   double weight_bytes = 0;
   double dense_bytes = 0;  ///< What every step reads.
   double expert_bytes = 0;
   double miss = 0;  ///< The chance that a token leaves out a given expert.
   double head_flops = 0;
-  double layer_flops = 0;
+  double head_backward_flops = 0;
+  double layer_backward_flops = 0;
   double layer_flops_as_bf16 = 0;  ///< The BF16 FLOPs that would take as long.
   double gradient_bytes = 0;
   double table_gradient_bytes = 0;  ///< The embedding's, of which a micro-batch touches only a few rows.
@@ -93,9 +101,9 @@ Costs::Costs(const Scenario& scenario, const Model& model, const Placement& plac
   const double scorings = 1 + (updates - 1) / updates + (algorithm.kl_beta > 0 || algorithm.log_kl ? 1 : 0);
   const double forwards = scorings + (placement.recompute == Recompute::kLayers ? 1 : 0);
   const double traffic_passes = placement.recompute == Recompute::kInputs ? 2 : 1;
-  train_row_ = forwards * forward_row_ + kProductBackward * totals.layer_flops / rates.backward +
-               traffic_passes * row_traffic;
-  train_target_ = scorings * forward_head + kProductBackward * totals.head_flops / rates.backward;
+  train_row_ =
+      forwards * forward_row_ + totals.layer_backward_flops / rates.backward + traffic_passes * row_traffic;
+  train_target_ = scorings * forward_head + totals.head_backward_flops / rates.backward;
   train_pair_ = forwards * forward_pair_ + kAttentionBackward * pair_flops / rates.attention_backward;
 
   const double link = scenario.setup.link_gbps > 0 ? scenario.setup.link_gbps * 1e9 : card.link;

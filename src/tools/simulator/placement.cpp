@@ -29,7 +29,8 @@ Index state_bytes(const Model& model, const StateLayout& layout) {
 /// Gradients stay on the GPUs, in BF16 at the least.
 Index least_gradient_bytes(const Model& model) {
   Index total = 0;
-  for (const Parameter& parameter : model.parameters.all) total += size_of(DType::kBf16) * parameter.size();
+  for (const Parameter& parameter : model.parameters.all)
+    total += parameter.is_trainable ? size_of(DType::kBf16) * parameter.size() : 0;
   return total;
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/random.h"
+#include "engine/origin.h"
 #include "settings/checks.h"
 #include "tools/simulator/cards.h"
 
@@ -18,6 +19,8 @@ constexpr double kMostInFlight = 4e6;
 constexpr double kMostVisits = 1e8;
 
 }  // namespace
+
+Model Scenario::model() const { return Origin::random(config, 0).model(settings); }
 
 void Scenario::check() const {
   settings.check();

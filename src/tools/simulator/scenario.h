@@ -4,7 +4,7 @@
 
 #include "halfbyte/loop.h"
 #include "halfbyte/settings.h"
-#include "model/config.h"
+#include "model/model.h"
 
 namespace halfbyte::simulator {
 
@@ -24,6 +24,8 @@ struct Scenario {
   /// Refuses what makes no sense, or would take minutes to simulate.
   void check() const;
 
+  /// With the settings' adapters. It needs no weights.
+  Model model() const;
   bool takes_turns() const { return setup.samplers == 0; }
   double rollouts() const;
   /// The length that `halfbyte bench loop` gives this rollout under the same seed.

@@ -25,7 +25,7 @@ double reference_speed(Scenario scenario) {
   scenario.settings.recipe = Recipe::named("bf16");
   scenario.settings.rl.max_staleness = 0;
   scenario.settings.rl.sync_every = 1;
-  const Model model(scenario.config, scenario.settings.recipe);
+  const Model model = scenario.model();
   try {
     return run(scenario, model, Placement(scenario, model)).tokens_per_second();
   } catch (const InputError&) {
@@ -73,7 +73,7 @@ void rank(std::vector<Candidate>& candidates) {
 Outcome simulate(const Scenario& scenario) {
   scenario.check();
   std::future<double> reference = std::async(std::launch::async, reference_speed, scenario);
-  const Model model(scenario.config, scenario.settings.recipe);
+  const Model model = scenario.model();
   const Placement placement(scenario, model);
   const Run timing = run(scenario, model, placement);
   const Stability stability(model, timing, scenario.settings.rl.seed);
@@ -148,7 +148,7 @@ std::vector<Candidate> explore(const Scenario& scenario, Freedom freedom) {
     const Scenario own{scenario.config, settings, scenario.setup};
     try {
       own.check();
-      const Model model(own.config, settings.recipe);
+      const Model model = own.model();
       if (!placement || own.takes_turns()) placement = Placement(own, model);
       const Run timing = run(own, model, *placement);
       const Stability stability(model, timing, settings.rl.seed);
