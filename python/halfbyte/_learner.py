@@ -148,6 +148,10 @@ class Learner(Policy):
         it goes beside it, as FOLDER-2.
         """
         path = Path(os.path.abspath(os.path.expanduser(folder)))
+        if self._config.has_adapter and path.resolve() == self._files.folder.resolve():
+            raise InputError(
+                f"{path} is the adapter's base, which it cannot do without; choose another folder"
+            )
         with self._turn, staging(path) as staged:
             needed = self._files.trained_bytes(self._config) + self._files.rounding_bytes(self._config)
             needed += optimizer * self._engine.state_bytes

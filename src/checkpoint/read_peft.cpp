@@ -133,10 +133,10 @@ std::vector<AdapterSpec> PeftAdapter::specs() const {
 }
 
 std::string PeftAdapter::fingerprint() const {
-  const std::string parts = fingerprint_of(file_) + config_.scaling();
+  const std::string scaling = config_.scaling();
   Checksum checksum;
-  checksum.add(std::as_bytes(std::span(parts)));
-  return checksum.text();
+  checksum.add(std::as_bytes(std::span(scaling)));
+  return fingerprint_of(file_) + checksum.text();
 }
 
 void PeftWeights::read(Backend& backend, const Parameter& parameter, Index first, const Tensor& out) {

@@ -201,8 +201,6 @@ void PeftWriter::write_factors(const std::filesystem::path& path, Backend& backe
 
 void write_peft_folder(const std::filesystem::path& folder, Backend& backend, const Model& model,
                        const MasterStream& masters) {
-  require(!std::filesystem::exists(folder / "config.json"), folder.string(),
-          " holds a whole model, which would be loaded in place of the adapter; choose another folder");
   make_folder(folder);
   const PeftWriter writer(model);
   writer.write_factors(folder / kPeftWeightsFile, backend, masters);

@@ -115,12 +115,14 @@ void EngineLearner::restore(const std::filesystem::path& folder, Version version
 }
 
 void EngineLearner::save(const std::filesystem::path& folder, bool with_optimizer) {
+  const Model& model = engine_.model();
+  require(!model.has_adapters() || !std::filesystem::exists(folder / "config.json"), folder.string(),
+          " holds a whole model, which would be loaded in place of the adapter; choose another folder");
   const std::filesystem::path state = folder / kOptimizerFolder;
   // An earlier state must not outlive the weights that it belongs to.
   if (SavedState::is_in(state)) SavedState::discard(state);
   engine_.save_model(folder);
-  if (const Model& model = engine_.model(); model.has_adapters() && model.is_calibrated())
-    model.config.rounding->save(folder);
+  if (model.has_adapters() && model.is_calibrated()) model.config.rounding->save(folder);
   if (!with_optimizer) return;
   const Json settings = Json::parse(engine_.settings().to_json());
   const Json& rl = settings["rl"];

@@ -312,11 +312,11 @@ class Attempt {
     return most;
   }
 
-  /// Frozen weights load before all else is allocated, a matrix at a time and in FP32.
+  /// Weights that do not train load before all else is allocated, a matrix at a time and in FP32.
   Index loading_bytes() const {
     Index most = 0;
     for (const Parameter& parameter : model_.parameters.all) {
-      if (!parameter.is_trainable)
+      if (!parameter.is_trainable || !trains_)
         most = std::max(most, parameter.rows * parameter.cols * size_of(DType::kF32));
     }
     return most;

@@ -7,7 +7,7 @@ import pytest
 
 from halfbyte._data import DataSettings, load_dataset
 from halfbyte._errors import InputError
-from halfbyte._hub import resolve_model
+from halfbyte._hub import base_of, resolve_model, resolve_model_or_adapter
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 SMALL = ["config.json", "model.safetensors.index.json", "tokenizer.json"]
@@ -63,6 +63,15 @@ def test_every_template_and_the_named_code_are_downloaded(repository):
     repository.update({**needed, "additional_chat_templates/grounded.jinja": "", "train.py": ""})
     folder = resolve_model("owner/model")
     assert {path.name for path in folder.rglob("*.*")} == {"config.json", "grounded.jinja", *needed}
+
+
+def test_an_adapter_is_downloaded_whole_and_names_its_base(repository):
+    config = json.dumps({"base_model_name_or_path": "owner/base", "revision": "v2"})
+    wanted = {"adapter_config.json": config, "adapter_model.safetensors": "", "tokenizer.json": "{}"}
+    repository |= wanted | {"optimizer.pt": ""}
+    folder = resolve_model_or_adapter("owner/adapter")
+    assert {path.name for path in folder.iterdir()} == set(wanted)
+    assert base_of(folder) == "owner/base@v2"
 
 
 def test_a_model_without_safetensors_is_refused(repository):

@@ -154,6 +154,8 @@ def test_a_saved_learner_goes_on_to_the_same_bits(tiny_model, tmp_path):
     learner = take_step(hb.Learner.load(whole, device="cpu", lora=4))
     reopened = hb.Learner.load(learner.save(tmp_path / "saved"), device="cpu")
     assert scores(take_step(reopened)) == scores(take_step(learner)) != scores(tmp_path / "saved")
+    with pytest.raises(hb.InputError, match="is the adapter's base"):
+        learner.save(whole)
 
 
 @pytest.mark.parametrize("staleness", [0, 2])

@@ -11,7 +11,7 @@ from halfbyte import _core
 from halfbyte._config.config import Config, native_settings
 from halfbyte._config.layers import build_config, read_layers
 from halfbyte._errors import InputError
-from halfbyte._hub import resolve_model
+from halfbyte._hub import base_of, resolve_model_or_adapter
 from halfbyte._model import ModelFiles
 from halfbyte._plan import describe_shrinking
 
@@ -56,7 +56,13 @@ class BenchModel:
         """The model's config.json, cut to the number of layers that was asked for."""
         shape: dict[str, Any] = dict(QWEN3_30B_A3B)
         if self.model:
-            path = resolve_model(self.model, weights=False) / "config.json"
+            folder = resolve_model_or_adapter(self.model)
+            if _core.is_adapter(folder):
+                raise InputError(
+                    "a benchmark draws its own weights, so give this adapter's base as --model "
+                    f"{base_of(folder)}, and its rank as --lora"
+                )
+            path = folder / "config.json"
             try:
                 shape = dict(json.loads(path.read_bytes()))
             except (OSError, TypeError, ValueError, RecursionError) as error:

@@ -55,6 +55,8 @@ def run_demo(flags: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
             f"A tiny MoE with random weights learns to sort digits: {example['prompt']}{example['answer']}"
         )
         log = StepLog(folder.path / "warm_start.jsonl")
-        steps = warm_start(build_config([made, *layers, {"model.random_weights": True}]), splits, log)
+        steps = warm_start(
+            build_config([made, *layers, {"model.random_weights": True, "lora.rank": 0}]), splits, log
+        )
         _log.info(f"After {steps} supervised steps it is sometimes right. From here on it sees only rewards.")
         return run(build_config([made, *layers]), folder, notes={"warm_start_steps": steps})

@@ -111,5 +111,27 @@ TEST(LearnerTest, ASavedLearnerGoesOnAsIfItHadNotStopped) {
   for (int step = 0; step < 2; ++step) EXPECT_EQ(take_step(reopened), take_step(unbroken));
 }
 
+TEST(LoopTest, AnAdaptersFolderFindsItsBase) {
+  const ScratchFolder base;
+  const ScratchFolder adapter;
+  Settings settings = tiny_settings();
+  Learner::random(tiny_config(), 0, settings).save(base.path());
+  settings.lora.rank = 3;
+  Learner learner = Learner::load(base.path(), settings);
+  const std::vector<Tokens> prompts = {{1, 2}};
+  const std::vector<Tokens> replies = {{3, 4, 5}};
+  learner.supervise(prompts, replies, 1e-2);
+  learner.save(adapter.path());
+  EXPECT_THROW(learner.save(base.path()), InputError);
+  EXPECT_EQ(Policy::load(adapter.path(), tiny_settings()).score(prompts, replies),
+            learner.score(prompts, replies));
+  EXPECT_NE(Policy::load(base.path(), tiny_settings()).score(prompts, replies),
+            learner.score(prompts, replies));
+
+  Learner reopened = Learner::load(adapter.path(), tiny_settings());
+  for (Learner* each : {&learner, &reopened}) each->supervise(prompts, replies, 1e-2);
+  EXPECT_EQ(reopened.score(prompts, replies), learner.score(prompts, replies));
+}
+
 }  // namespace
 }  // namespace halfbyte::test
