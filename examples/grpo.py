@@ -6,12 +6,14 @@ python examples/grpo.py Qwen/Qwen3-0.6B gsm8k.jsonl runs/grpo
 import json
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 import halfbyte as hb
 
 SUFFIX = r" Think step by step, and put the final answer in \boxed{}."
+GRADERS = ThreadPoolExecutor(4)  # A few answers go to SymPy, which is slow.
 
 
 def grpo_weights(rewards, lengths):
@@ -30,7 +32,7 @@ def grpo_step(learner, rows, reward=hb.rewards.math, group=8, max_tokens=384, lr
     rows = [row for row in rows for _ in range(group)]
     prompts = [row["question"] + SUFFIX for row in rows]
     out = learner.generate(prompts, max_tokens=max_tokens)
-    rewards = np.array([reward(o.text, row["answer"]) for o, row in zip(out, rows, strict=True)])
+    rewards = np.array([*GRADERS.map(reward, [o.text for o in out], [row["answer"] for row in rows])])
     tokens = [o.tokens for o in out]
     learner.backward(prompts, tokens, grpo_weights(rewards.reshape(-1, group), [len(t) for t in tokens]))
     return {"reward": float(rewards.mean()), **learner.step(lr)}

@@ -11,6 +11,7 @@ COMMON: Settings = {
     "rl.group": 8,
     "optimizer.lr": 1e-4,
     "optimizer.warmup_steps": 10,
+    "algorithm.delayed_gradient": "off",
     "eval.samples": 2,
     "engine.threads": 1,
     "engine.max_sequences": 128,

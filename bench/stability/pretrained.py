@@ -40,6 +40,12 @@ COMMON = {
 }
 
 NVFP4, AUTO, STALE = {"recipe.preset": "nvfp4"}, {"recipe.preset": "auto"}, {"rl.max_staleness": 4}
+CALIBRATED = NVFP4 | {"recipe.calibration_tokens": -1}
+# Twelve of 24 layers in 8 bits take the bytes, and on FP4 tensor cores the time, of four in 16.
+HALF_IN_8_BITS = {
+    "recipe.keep_last_layers": 0,
+    "recipe.eight_bit": [f"layers.{n}.*.experts" for n in range(12, 24)],
+}
 BASELINE = {"recipe.preset": "nvfp4-baseline"}
 
 # Each arm's settings, and the arm that it is compared with.
@@ -47,7 +53,8 @@ ARMS: dict[str, tuple[dict[str, object], str | None]] = {
     "bf16": ({"recipe.preset": "bf16"}, None),
     "auto": (AUTO, "bf16"),
     "nvfp4": (NVFP4, "bf16"),
-    "calibrated": (NVFP4 | {"recipe.calibration_tokens": -1}, "bf16"),
+    "calibrated": (CALIBRATED, "bf16"),
+    "calibrated-8-bit": (CALIBRATED | HALF_IN_8_BITS, "bf16"),
     "bf16-stale": ({"recipe.preset": "bf16"} | STALE, "bf16"),
     "auto-stale": (AUTO | STALE, "auto"),
     "nvfp4-stale": (NVFP4 | STALE, "nvfp4"),

@@ -9,6 +9,7 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+import pretrained
 import pytest
 from arms import ARMS, Arm
 from claims import AFTERTHOUGHTS, CLAIMS, Claim, Interval, student_quantile
@@ -77,6 +78,23 @@ def test_the_documented_replication_follows_from_its_runs():
     for row in replicated:
         cells = "| " + row.split(" | ", 2)[2]  # The difference and its verdict.
         assert any(line.endswith(cells) for line in lines), cells
+
+
+def test_the_documented_results_on_gsm8k_follow_from_their_runs():
+    docs = Path(__file__).parents[2] / "docs"
+    rows = pretrained.read_csv(docs / "stability-gsm8k.csv")
+    assert pretrained.to_csv(rows) == (docs / "stability-gsm8k.csv").read_text()
+    assert pretrained.results_table(rows) in (docs / "stability.md").read_text()
+
+
+def test_tuning_sees_none_of_the_reported_rows(tmp_path):
+    (tmp_path / "all").write_text("".join(f"{row}\n" for row in range(1100)))
+    for is_tuning, end in ((False, 1100), (True, 588)):
+        pretrained.split(tmp_path / "all", tmp_path, is_tuning)
+        training, held_out = (
+            (tmp_path / f"{name}.jsonl").read_text().split() for name in ("training", "held_out")
+        )
+        assert [*map(int, training + held_out)] == [*range(end)] and len(held_out) == 512
 
 
 def test_roughness_skips_steps_without_a_gradient():

@@ -1,4 +1,4 @@
-"""Compares two LaTeX expressions with math-verify, in a process of its own.
+"""Compares two LaTeX expressions with math-verify, in processes of its own.
 
 SymPy can take for ever over an answer like 9^{9^{9^9}}. math-verify's own time limit is a signal handler,
 which works only on the main thread and waits for the arithmetic in progress.
@@ -7,10 +7,11 @@ which works only on the main thread and waits for the arithmetic in progress.
 import atexit
 import logging
 import os
+import queue
 import re
 import signal
-import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -30,27 +31,31 @@ _LAST_WORD = re.compile(r"(?<![\\a-zA-Z])(?:[a-zA-Z]{3,}|[cdmk]m|[km]g|ft|lb|hr|
 _LEADING_ZEROS = re.compile(r"(?<![1-9])\.(0{3,})[1-9]")
 _DECIMAL = re.compile(r"-?\d*\.\d+")
 
-_lock = threading.Lock()
+_MOST_PROCESSES = 4
 
 
 def symbolically_equal(answer: str, truth: str) -> bool:
     """False also when the comparison takes too long."""
-    with _lock:
-        process = _process(os.getpid())
+    idle = _idle_processes(os.getpid())
+    process = idle.get()
+    try:
         process.start()
         process.send((answer, truth))
-        try:
+        with suppress(ProcessLost):
             return bool(process.receive(WALL_SECONDS))
-        except ProcessLost:
-            return False
+        return False
+    finally:
+        idle.put(process)
 
 
 @cache
-def _process(owner: int) -> ServiceProcess:
-    """Keyed by process id, so that a forked caller does not share its parent's."""
-    process = ServiceProcess(_Comparer)
-    atexit.register(lambda: os.getpid() == owner and process.stop())
-    return process
+def _idle_processes(owner: int) -> queue.LifoQueue[ServiceProcess]:
+    """A second one starts only when two threads compare at once. A forked caller has its own, by its id."""
+    idle: queue.LifoQueue[ServiceProcess] = queue.LifoQueue()
+    for process in (ServiceProcess(_Comparer) for _ in range(_MOST_PROCESSES)):
+        atexit.register(lambda own: os.getpid() == owner and own.stop(), process)
+        idle.put(process)
+    return idle
 
 
 class _Comparer:
