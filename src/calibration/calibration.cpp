@@ -126,16 +126,11 @@ void Calibration::shrink_to_fit(const std::optional<Workload>& workload) {
   const Recipe roomy = std::exchange(settings_.recipe, recipe_that_fits(model, *workload));
   const Model smaller = model.under(settings_.recipe);
   if (weight_bytes(smaller) < weight_bytes(model)) roomy_ = roomy;
-  // Trained weights keep their rounding in memory, so a run may fit only without one. If it does not fit even
-  // then, it is refused before the minutes of calibrating.
-  if (!halfbyte::fits(smaller, *workload)) {
-    Settings plain = workload->settings;
-    plain.recipe = settings_.recipe;
-    plain.recipe.calibration_tokens = 0;
-    plan_memory(model.under(plain.recipe), plain, workload->purpose, workload->capacity,
-                workload->longest_prompt, workload->rank);
-    settings_.recipe.calibration_tokens = 0;
-  }
+  // A run that cannot fit is refused before the minutes of calibrating.
+  Settings planned = workload->settings;
+  planned.recipe = settings_.recipe;
+  plan_memory(smaller, planned, workload->purpose, workload->capacity, workload->longest_prompt,
+              workload->rank);
 }
 
 double Calibration::progress() const {

@@ -112,9 +112,8 @@ void PeftAdapter::refuse_module(const Factors& factors, const std::string& modul
   for (const Parameter& weight : table.all) {
     if (!weight.stacked_name.empty() && module.starts_with(experts_module(weight))) {
       refuse(place, " with factors of ", show_shape(factors.a->shape), " and ", show_shape(factors.b->shape),
-             ", which do not fit this model's experts; it was trained on another base, or saved by an older "
-             "PEFT, "
-             "which held stacked experts transposed");
+             ", which do not fit this model's experts; it was trained on another base, or holds them "
+             "transposed");
     }
     for (const Part& part : weight.parts) {
       require(weight.role != Role::kRouter || !module.starts_with(module_of(part.name)), place,

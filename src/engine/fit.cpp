@@ -51,7 +51,12 @@ Recipe recipe_that_fits(const Model& model, const Workload& workload) {
     if (fits(model.under(recipe), workload)) break;
     recipe = smaller;
   }
-  return recipe;
+  // Weights that train keep their rounding in memory, so a run may fit only without one.
+  const bool holds_rounding = workload.purpose == Purpose::kTraining && !model.has_adapters();
+  if (!holds_rounding || recipe.calibration_tokens >= 0 || fits(model.under(recipe), workload)) return recipe;
+  Recipe plain = model.precision.recipe();
+  plain.calibration_tokens = 0;
+  return recipe_that_fits(model.under(plain), workload);
 }
 
 std::string advise_on_fitting(const Model& model, const Workload& workload) {

@@ -19,7 +19,8 @@ bool fits(const Model& model, const Workload& workload);
 
 /// What `auto` makes of the model's recipe: as it is if that fits, and else the first that does as ever more
 /// is quantized: the kept layers, then attention and shared experts in 8 bits, then those in 4. If none does,
-/// the last. What `recipe.keep` names stays in BF16.
+/// the last. Failing that, whole weights go through the same steps uncalibrated. What `recipe.keep` names
+/// stays in BF16.
 Recipe recipe_that_fits(const Model& model, const Workload& workload);
 
 /// For a run that does not fit: a sentence on whether it would with adapters or under `auto`, or nothing.

@@ -259,6 +259,17 @@ def test_auto_fits_large_models_on_small_cards(tmp_path, shape, gib):
     assert not plan(2 * gib, lora=8, recipe="auto")["quantized_to_fit"]
 
 
+def test_auto_goes_without_a_rounding_that_whole_weights_have_no_room_for(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B_A3B | {"num_hidden_layers": 6}))
+
+    def is_calibrated(device_gib):
+        config = load_config(None, {"model": tmp_path, "recipe": "auto"})
+        lines = make_plan(config, device_gib, 20, 160, training=True)["lines"]
+        return any(line["name"] == "calibrated rounding" for line in lines)
+
+    assert is_calibrated(26) and not is_calibrated(20)
+
+
 def test_auto_says_what_fitting_costs_and_a_resume_keeps_it(tmp_path):
     # Deep and with long rollouts, so that training takes more memory than calibrating one layer does.
     shape = {"num_hidden_layers": 12, "max_position_embeddings": 4096}
