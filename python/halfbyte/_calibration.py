@@ -12,7 +12,7 @@ from halfbyte._console import Progress
 from halfbyte._errors import InputError
 from halfbyte._plan import describe_shrinking
 from halfbyte._records import check_free_space
-from halfbyte._text import Tokenizer, read_json_object
+from halfbyte._text import Tokenizer, read_json_object, text_config
 
 _log = logging.getLogger("halfbyte")
 
@@ -124,10 +124,17 @@ def _run(work: _core.Calibration, config: Config, has_prompts: bool) -> None:
 
 def first_token(folder: Path) -> int:
     """What an unprompted sample starts from: the token that begins a document, or else ends one."""
-    config = read_json_object(folder / "config.json")
+    config = text_config(read_json_object(folder / "config.json"))
     named = [config.get(key) for key in ("bos_token_id", "eos_token_id")]
     ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
-    return next((token for token in ids if isinstance(token, int) and 0 <= token < config["vocab_size"]), 0)
+    return next(
+        (
+            token
+            for token in ids
+            if isinstance(token, int) and 0 <= token < config.get("vocab_size", token + 1)
+        ),
+        0,
+    )
 
 
 def _row(measured: _core.MeasuredRecipe) -> dict[str, Any]:

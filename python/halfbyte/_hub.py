@@ -218,6 +218,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
                 [_ADAPTER_WEIGHTS, _ROUNDING] if (folder / "halfbyte.json").is_file() else [_ADAPTER_WEIGHTS]
             )
             return folder
+    _check_supported(folder, name)
     asked: list[str] = []
     with suppress(InputError):  # Only what is saved from the model needs its code.
         while weights and (code := code_files(folder)) != asked:
@@ -234,6 +235,16 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
         if not (folder / shard).is_file():
             raise InputError(f"{name} has no {shard}; only weights saved as safetensors can be read")
     return folder
+
+
+def _check_supported(folder: Path, name: str) -> None:
+    """Refuses what its configs show that we cannot run, before any weights are fetched."""
+    if "model_type" in optional_json_object(folder / "config.json"):
+        try:
+            _core.max_positions(folder)
+            _core.stored_settings(folder)
+        except InputError as error:
+            raise InputError(str(error).replace(str(folder), name)) from None
 
 
 def _tells_its_recipe(folder: Path) -> bool:

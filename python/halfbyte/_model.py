@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from halfbyte._errors import InputError
 from halfbyte._hub import code_files, resolve_model
 from halfbyte._plan import workload_of
 from halfbyte._records import write_atomically, writing
-from halfbyte._text import TOKENIZER_FILES, Tokenizer, optional_json_object
+from halfbyte._text import TOKENIZER_FILES, Tokenizer, optional_json_object, text_config
+from halfbyte._text.replies import ReplyReader
 from halfbyte._text.tokenizer import listed_ids
 
 _log = logging.getLogger("halfbyte")
@@ -116,6 +118,14 @@ class ModelFiles:
         """Without a tokenizer there is no text."""
         return self.tokenizer.decode(tokens) if self.tokenizer else ""
 
+    def decode_reply(self, tokens: Iterable[int]) -> str:
+        """Harmony keeps its marks, without which its channels would run together."""
+        return self._reader.decode(tokens) if self._reader.is_harmony else self.decode(tokens)
+
+    @cached_property
+    def _reader(self) -> ReplyReader:
+        return ReplyReader(self.tokenizer)
+
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InputError(
@@ -152,7 +162,8 @@ class ModelFiles:
         self.copy_tokenizer(saved)
         if _core.is_adapter(saved):
             return
-        path, config = saved / "generation_config.json", optional_json_object(saved / "config.json")
+        path = saved / "generation_config.json"
+        config = text_config(optional_json_object(saved / "config.json"))
         # With this file there, transformers looks for no token in config.json.
         tokens = {key: config[key] for key in _GENERATION_TOKENS if config.get(key) is not None}
         generation = optional_json_object(path) if path.exists() else tokens

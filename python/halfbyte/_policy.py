@@ -101,7 +101,10 @@ class Policy:
             self._has_token_texts = True
         return [
             Completion(
-                rollout.response, rollout.log_probs, self._files.decode(rollout.response), rollout.truncated
+                rollout.response,
+                rollout.log_probs,
+                self._files.decode_reply(rollout.response),
+                rollout.truncated,
             )
             for rollout in self._engine.generate(self._encode(prompts), settings.sampling, int(seed))
         ]

@@ -44,6 +44,13 @@ struct NormBackward {
   float epsilon = 0;
   Tensor d_sum{};  ///< Added to: on entry it holds the gradient that came down the residual stream.
   Tensor d_weight{};
+  float weight_offset = kNoOffset;
+};
+
+struct ExpertBiasBackward {
+  Tensor offsets{};
+  Tensor d_y{};
+  Tensor d_bias{};
 };
 
 /// The backward of a `Branch`. Routed rows, if it has any, come with their weights.
@@ -57,6 +64,7 @@ struct SwiGluBackward {
   Tensor d_y{};
   Tensor gate_up{};
   Tensor d_gate_up{};
+  Gating gating{};
 };
 
 /// The gradient reaches the logits through the weights; the choice itself has none.
@@ -72,6 +80,7 @@ struct AttentionBackward {
   Attention forward{};
   Tensor d_y{};
   Tensor d_qkv{};  ///< [tokens, qkv_width]: for the rotated queries and keys, and the values.
+  Tensor d_sinks{};
 };
 
 struct RotateBackward {
@@ -79,6 +88,8 @@ struct RotateBackward {
   Tensor d_qkv{};  ///< In place: from `AttentionBackward`'s result to the gradient of `forward.qkv`.
   Tensor d_query_norm{};
   Tensor d_key_norm{};
+  /// If `forward.has_gates`, the result goes here instead, in the layout of `forward.qkv`, around the gates'.
+  Tensor d_gated{};
 };
 
 /// y[targets[i]] += x[order[i]] * multiplier, for each i. `targets` ascends, so that each run is summed in

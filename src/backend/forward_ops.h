@@ -14,6 +14,9 @@
 
 namespace halfbyte {
 
+/// Adding it changes no bit of any float.
+inline constexpr float kNoOffset = -0.0F;
+
 /// y = table[token] * multiplier.
 struct Embed {
   StagedBatch batch{};
@@ -25,9 +28,9 @@ struct Embed {
 /// Each row's factors for rotary position embedding (RoPE), which many layers share.
 struct RotaryFactors {
   StagedBatch batch{};
-  Tensor frequencies{};  ///< F32 [1, head_dim / 2]. An angle is the FP32 product position * frequency.
+  Tensor frequencies{};  ///< F32 [1, pairs]. An angle is the FP32 product position * frequency.
   float gain = 1;        ///< Multiplies both the cosine and the sine.
-  Tensor y{};            ///< F32 [tokens, head_dim]: the cosines, then the sines.
+  Tensor y{};            ///< F32 [tokens, 2 * pairs]: the cosines, then the sines.
 };
 
 /// sum = residual + branch, then y = sum / sqrt(mean(sum^2) + epsilon) * weight * gain. The norm reads the
@@ -41,6 +44,7 @@ struct AddNorm {
   Tensor y{};
   QuantizedRows quantized{};  ///< Optional. Not for Scope::kTensor, which needs `QuantizeRows`.
   float gain = 1;
+  float weight_offset = kNoOffset;  ///< Added to each weight: 1 for norms whose weights are centred on 0.
 };
 
 /// Quantizes activations, by row or (giving up batch invariance) under one scale for all rows.
@@ -66,6 +70,13 @@ struct Linear {
   LowRank expand{};
 };
 
+/// y[r] += bias[expert of r].
+struct AddExpertBias {
+  Tensor offsets{};  ///< `Dispatch::offsets`.
+  Tensor bias{};     ///< [1, experts * outputs].
+  Tensor y{};        ///< [rows, outputs].
+};
+
 /// For each factor, thin[r] = multiplier * (its columns of x[source[r]]) * weight[expert of r]^T.
 struct Shrink {
   Tensor x{};
@@ -74,8 +85,8 @@ struct Shrink {
   LowRank factors{};
 };
 
-/// Normalizes each query and key head (if weights are given), rotates it (element i pairs with
-/// i + head_dim / 2), and stores keys and values in the rows' slots.
+/// Normalizes each query and key head (if weights are given), rotates its first 2 * pairs elements
+/// (element i pairs with i + pairs), and stores keys and values in the rows' slots.
 struct RotateAndStore {
   StagedBatch batch{};
   Tensor qkv{};         ///< [tokens, qkv_width]: queries, keys, values.
@@ -85,16 +96,25 @@ struct RotateAndStore {
   float epsilon = 0;
   Tensor queries{};  ///< [tokens, query_width].
   KvStore kv{};
+  float norm_offset = kNoOffset;  ///< As `AddNorm::weight_offset`.
+  bool has_gates = false;         ///< In `qkv`, each query head is followed by as many gates, which it skips.
+
+  /// Where a head starts in `qkv`, counting queries, keys and values in turn.
+  HB_INLINE int column_of(int head) const {
+    const int gates = !has_gates ? 0 : head < batch.shape.heads ? head : batch.shape.heads;
+    return (head + gates) * batch.shape.head_dim;
+  }
 };
 
-/// Causal grouped-query attention (GQA). The order of its sums depends on absolute positions
-/// alone: not on slots, on paged or packed spans, or on how a sequence is cut into spans.
+/// Causal grouped-query attention (GQA), within the shape's window. The order of its sums depends on absolute
+/// positions alone: not on slots, on paged or packed spans, or on how a sequence is cut into spans.
 struct Attention {
   StagedBatch batch{};
   Tensor queries{};
   KvStore kv{};
   Tensor y{};        ///< [tokens, query_width]: an activation, or F32 (which shows a wrong order far sooner).
   Tensor log_sum{};  ///< Optional F32 [tokens, heads], dense, for backward; its units are private.
+  Tensor sinks{};    ///< Optional [1, heads]: one more score in each softmax, whose value is zero.
 };
 
 /// Picks each token's `top_k` experts by logit (ties to the lower expert; slots in falling order), weighs
@@ -110,11 +130,30 @@ struct Route {
   Dispatch dispatch{};
 };
 
-/// y = silu(gate) * up. The quantizer reads the rounded y.
+/// How an MLP combines its gate and up projections.
+struct Gating {
+  enum class Kind : std::uint8_t {
+    kSilu,  ///< silu(gate) * up.
+    kGelu,  ///< gelu(gate) * up, in GELU's tanh form.
+    /// gpt-oss's: g * sigmoid(alpha * g) * (u + 1), where g = min(gate, limit) and u is up clamped to
+    /// +-limit. Its gates and ups alternate, column by column.
+    kClamped,
+  };
+  /// gelu(x) = x * sigmoid(x * (kGeluLinear + kGeluCubic * x^2)).
+  static constexpr float kGeluLinear = 1.5957691216F;
+  static constexpr float kGeluCubic = 0.044715F * kGeluLinear;
+
+  Kind kind = Kind::kSilu;
+  float alpha = 1;
+  float limit = 0;
+};
+
+/// y = silu(gate) * up, or another `gating`. The quantizer reads the rounded y.
 struct SwiGlu {
   Tensor gate_up{};           ///< [rows, 2 * width]: gate, then up.
   Tensor y{};                 ///< [rows, width]; optional when `quantized` is given.
   QuantizedRows quantized{};  ///< Optional. Not for Scope::kTensor.
+  Gating gating{};
 };
 
 /// What the head is asked about one row of logits.
@@ -144,6 +183,7 @@ struct Head {
 };
 
 /// Copies the first `tokens` slots of one KV page to another, whose other slots are then as if never written.
+/// More tokens than a page has run on through the pages that follow.
 struct CopyPage {
   KvStore kv{};
   std::int32_t from = 0;

@@ -5,6 +5,7 @@
 
 #include "backend/backward_ops.h"
 #include "backend/calibration_ops.h"
+#include "backend/delta_ops.h"
 #include "backend/forward_ops.h"
 #include "backend/lean_ops.h"
 #include "backend/requantize_op.h"
@@ -14,6 +15,8 @@
 #define HB_FOR_EACH_OP(X)                                                                               \
   X(Embed) X(RotaryFactors) X(AddNorm) X(QuantizeRows) X(Linear) X(RotateAndStore) X(Attention)         \
   X(Route) X(SwiGlu) X(Head) X(CopyPage) X(Shrink)                                                      \
+  X(AddExpertBias) X(ExpertBiasBackward) X(GateHeads) X(GateHeadsBackward)                              \
+  X(Convolve) X(ConvolveBackward) X(DeltaRule) X(DeltaRuleBackward)                                     \
   X(HeadBackward) X(LinearBackward) X(NormBackward) X(BranchBackward) X(SwiGluBackward)                 \
   X(RouteBackward) X(AttentionBackward) X(RotateBackward) X(ScatterAdd) X(Requantize)                   \
   X(Quantize) X(Pack) X(RoundToBf16) X(Unpack) X(ExportCodes) X(ImportCodes) X(FillNormal)              \

@@ -12,13 +12,7 @@ PagePool::PagePool(int pages) : pages_(pages), empty_(pages) { std::iota(empty_.
 
 Page PagePool::acquire() {
   ensure(available() > 0, "no KV page is free");
-  if (empty_.empty()) {
-    State& oldest = pages_[idle_.front()];
-    cache_.erase(cache_.find(*oldest.key));
-    oldest.key = nullptr;
-    empty_.push_back(idle_.front());
-    idle_.pop_front();
-  }
+  if (empty_.empty()) forget(idle_.front());
   const Page page = empty_.back();
   empty_.pop_back();
   pages_[page].holders = 1;
@@ -50,6 +44,15 @@ PrefixId PagePool::remember(Page page, PrefixId before, PageTokens tokens) {
   const auto [entry, is_new] = cache_.try_emplace(make_key(before, tokens), Hit{page, ++last_prefix_});
   if (is_new) pages_[page].key = &entry->first;
   return entry->second.prefix;
+}
+
+void PagePool::forget(Page page) {
+  State& state = pages_[page];
+  cache_.erase(cache_.find(*state.key));
+  state.key = nullptr;
+  if (state.holders > 0) return;
+  idle_.erase(state.idle_place);
+  empty_.push_back(page);
 }
 
 void PagePool::forget_all() {

@@ -20,6 +20,7 @@ using PrefixId = std::uint64_t;
 
 /// Counts the holders of each KV page, and remembers full pages by their tokens. It never touches a tensor.
 /// A page that nobody holds keeps its contents until its room is needed, the least recently used going first.
+/// A second one does the same for states, each of which it remembers by a whole prefix.
 class PagePool {
  public:
   using PageTokens = std::span<const Token, kPageTokens>;
@@ -33,6 +34,8 @@ class PagePool {
 
   int size() const { return static_cast<int>(pages_.size()); }
   int available() const { return static_cast<int>(empty_.size() + idle_.size()); }
+  bool has_empty() const { return !empty_.empty(); }
+  bool is_remembered(Page page) const { return pages_[page].key != nullptr; }
   int holders(Page page) const { return pages_[page].holders; }
 
   /// Needs `available() > 0`.
@@ -43,6 +46,8 @@ class PagePool {
   std::optional<Hit> find(PrefixId before, PageTokens tokens) const;
   /// Offers a full page to later `find`s, and returns the prefix that ends with it.
   PrefixId remember(Page page, PrefixId before, PageTokens tokens);
+  /// A remembered page will not be found again.
+  void forget(Page page);
   /// For new weights: nothing computed so far may be found again.
   void forget_all();
 

@@ -8,7 +8,10 @@
 namespace halfbyte {
 
 bool FolderWeights::read_codes(Backend& backend, const Parameter& parameter, const Matrix& out) {
-  for (Index expert = 0; expert < parameter.experts; ++expert) {
+  const auto mxfp4 = transposed_.find(parameter.name);
+  const bool is_mxfp4 =
+      mxfp4 != transposed_.end() && out.format == Format::kNvfp4 && mxfp4->second.is_exact_in_nvfp4();
+  for (Index expert = 0; expert < parameter.experts && !is_mxfp4; ++expert) {
     for (const Part& part : parameter.parts) {
       const StoredMatrix* stored = quantized(part, expert);
       if (stored == nullptr || stored->format() != out.format) return false;
@@ -22,6 +25,14 @@ bool FolderWeights::read_codes(Backend& backend, const Parameter& parameter, con
   for (Index expert = 0; expert < parameter.experts; ++expert) {
     std::vector<float> decode_scales;
     for (const Part& part : parameter.parts) {
+      if (is_mxfp4) {
+        float decode_scale = 0;
+        upload<std::uint8_t>(backend, encoded.codes.data, mxfp4->second.read_codes(expert));
+        upload<std::uint8_t>(backend, encoded.scales.data,
+                             mxfp4->second.read_nvfp4_scales(expert, decode_scale));
+        decode_scales.assign(part.size, decode_scale);
+        continue;
+      }
       const StoredMatrix& stored = *quantized(part, expert);
       const Index row = std::ssize(decode_scales);
       require(row % Matrix::kScaleRows == 0 || decode_scales.back() == stored.decode_scale(), origin_, ": \"",

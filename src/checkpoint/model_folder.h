@@ -12,6 +12,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "checkpoint/stored_matrix.h"
+#include "checkpoint/transposed_experts.h"
 #include "model/weights.h"
 
 namespace halfbyte {
@@ -53,6 +54,8 @@ class FolderWeights : public WeightSource {
   Location locate(const Parameter& parameter, std::size_t part, Index expert) const;
   /// Returns the tensors that make up one expert's share of a part.
   std::set<const StoredTensor*> claim(const Parameter& parameter, std::size_t part, Index expert);
+  /// Adds their tensors to `used` and returns true, if the parameter is stored as `TransposedExperts`.
+  bool claim_transposed(const Parameter& parameter, std::set<const StoredTensor*>& used);
   /// Null for a part that is stored plain.
   const StoredMatrix* quantized(const Part& part, Index expert) const;
   void read_part(Backend& backend, const Parameter& parameter, std::size_t part, Index expert, float* out);
@@ -62,6 +65,7 @@ class FolderWeights : public WeightSource {
   std::map<std::string, Entry> entries_;
   std::optional<Fp8Block> fp8_block_;              ///< Set if the config says that the folder is quantized.
   std::map<std::string, StoredMatrix> quantized_;  ///< By the name that a plain weight would have.
+  std::map<std::string, TransposedExperts> transposed_;  ///< By their parameter's name.
   std::vector<float> staging_;
 };
 

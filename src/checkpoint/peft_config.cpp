@@ -82,7 +82,7 @@ std::string experts_module(const Parameter& weight) {
 }
 
 std::string stacked_parameter(const Parameter& weight) {
-  return experts_module(weight) + (weight.parts.size() > 1 ? ".gate_up_proj" : ".down_proj");
+  return experts_module(weight) + (weight.is_gate_up() ? ".gate_up_proj" : ".down_proj");
 }
 
 BaseModel read_peft_base(const std::filesystem::path& folder) {

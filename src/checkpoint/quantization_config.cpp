@@ -14,7 +14,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kMend = "only NVFP4, MXFP8 and FP8 can be read, so use the model's BF16 checkpoint";
+constexpr const char* kMend =
+    "only NVFP4, MXFP8, FP8 and gpt-oss's MXFP4 can be read, so use the model's BF16 checkpoint";
 constexpr int kLargestBlock = 1 << 20;
 
 void read_block(const ConfigFields& fields, const char* key, QuantizationConfig& config) {
@@ -29,7 +30,14 @@ QuantizationConfig read_modelopt(const ConfigFields& fields) {
   for (char& letter : algorithm) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
   const std::set<std::string> known = {"NVFP4", "W4A16_NVFP4", "MXFP8", "MIXED_PRECISION"};
   if (!known.contains(algorithm) && !algorithm.starts_with("FP8")) fields.reject("quant_algo", kMend);
-  return {.is_mxfp8 = algorithm == "MXFP8", .is_weight_only = algorithm == "W4A16_NVFP4"};
+  const auto has_four_bit_inputs = [](const Json& layer) {
+    return layer.contains("quant_algo") && layer["quant_algo"] == "NVFP4";
+  };
+  const bool is_mixed_weight_only = algorithm == "MIXED_PRECISION" && fields.has("quantized_layers") &&
+                                    std::none_of(fields.at("quantized_layers").begin(),
+                                                 fields.at("quantized_layers").end(), has_four_bit_inputs);
+  return {.is_mxfp8 = algorithm == "MXFP8",
+          .is_weight_only = algorithm == "W4A16_NVFP4" || is_mixed_weight_only};
 }
 
 QuantizationConfig read_compressed_tensors(const ConfigFields& fields) {
@@ -106,7 +114,7 @@ std::optional<QuantizationConfig> QuantizationConfig::read(const fs::path& folde
   const std::string method = fields.text("quant_method");
   if (method.starts_with("modelopt")) return read_modelopt(fields);
   if (method == "compressed-tensors") return read_compressed_tensors(fields);
-  if (method != "fp8" && method != "mxfp8") fields.reject("quant_method", kMend);
+  if (method != "fp8" && method != "mxfp8" && method != "mxfp4") fields.reject("quant_method", kMend);
   QuantizationConfig config{.is_mxfp8 = method == "mxfp8"};
   read_block(fields, "weight_block_size", config);
   return config;
@@ -115,14 +123,16 @@ std::optional<QuantizationConfig> QuantizationConfig::read(const fs::path& folde
 std::optional<Recipe> stored_recipe(const fs::path& folder) {
   const std::optional<QuantizationConfig> config = QuantizationConfig::read(folder);
   if (!config) return std::nullopt;
-  const std::set<std::string> names = tensor_names(folder);
+  const ModelConfig model = read_model_config(folder);
+  std::set<std::string> names;
+  for (const std::string& name : tensor_names(folder)) names.insert(without_aliases(name, model.names));
   const auto has_codes = [&](const Part& part) {
     const auto has = [&](const char* suffix) { return names.contains(module_of(part.name_for(0)) + suffix); };
     return config->is_mxfp8
                ? has(kModelOptSuffixes.scales) || has(kInverseScalesSuffix)
                : has(kModelOptSuffixes.outer_scale) || has(kCompressedTensorsSuffixes.outer_scale);
   };
-  const ParameterTable table(read_model_config(folder));
+  const ParameterTable table(model);
   std::vector<bool> chosen;
   for (const Parameter& parameter : table.all) {
     chosen.push_back(parameter.is_linear() && std::ranges::all_of(parameter.parts, has_codes));

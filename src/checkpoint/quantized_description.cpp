@@ -1,5 +1,6 @@
 #include <set>
 
+#include "checkpoint/carried_tensors.h"
 #include "checkpoint/quantization_config.h"
 #include "checkpoint/quantized_folder.h"
 #include "core/json.h"
@@ -13,6 +14,11 @@ constexpr const char* kModelOptVersion = "0.49.0";
 /// Every linear that stays in BF16, by its whole name: engines differ in the patterns that they understand.
 std::set<std::string> plain_modules(const Model& model) {
   std::set<std::string> names = {model.config.names.head};
+  if (model.config.carried) {
+    for (const StoredTensor* tensor : model.config.carried->tensors()) {
+      if (tensor->shape.size() > 1) names.insert(module_of(tensor->name));
+    }
+  }
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameters[id];
     if (parameter.is_vector() || is_exported_as_codes(model, id)) continue;
@@ -32,7 +38,10 @@ std::set<std::string> fused_plain_modules(const Model& model) {
     names.insert(rename(module_of(module_of(model.parameters[ids.weight].parts.front().name))));
   };
   for (const LayerIds& layer : model.parameters.layers) {
-    add(layer.qkv, [](const std::string& attention) { return attention + ".qkv_proj"; });
+    const bool is_delta = layer.delta.filter != kAbsent;
+    add(layer.qkv,
+        [&](const std::string& block) { return block + (is_delta ? ".in_proj_qkvz" : ".qkv_proj"); });
+    add(layer.delta.gates, [](const std::string& block) { return block + ".in_proj_ba"; });
     add(layer.direct.gate_up, [](const std::string& mlp) { return mlp + ".gate_up_proj"; });
     add(layer.routed.gate_up, module_of);
   }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/carried_tensors.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/quantization_config.h"
 #include "checkpoint/rounding_file.h"
@@ -69,9 +70,11 @@ std::set<std::string> shard_names(const fs::path& folder) {
 }
 
 std::string without_aliases(std::string name, const TensorNames& names) {
-  for (const auto& [alias, usual] : names.aliases) {
-    if (const std::size_t at = name.find(alias); at != std::string::npos)
-      name.replace(at, alias.size(), usual);
+  for (const auto* aliases : {&names.aliases, &names.rare_aliases}) {
+    for (const auto& [alias, usual] : *aliases) {
+      if (const std::size_t at = name.find(alias); at != std::string::npos)
+        name.replace(at, alias.size(), usual);
+    }
   }
   return name;
 }
@@ -84,6 +87,7 @@ ModelConfig read_model_config(const fs::path& folder) {
     config.read_generation_config(read_text(generation, kMaxJsonBytes), generation.string());
   }
   config.rounding = RoundingFile::in_folder(folder);
+  config.carried = CarriedTensors::in_folder(folder, config.names);
   return config;
 }
 
@@ -93,6 +97,7 @@ FolderWeights::FolderWeights(const fs::path& folder, const Model& model) : origi
   if (model.config.tied_head) resolve_tied_head(model.config.names);
   std::set<const StoredTensor*> used;
   for (const Parameter& parameter : model.parameters.base()) {
+    if (model.config.names.stacks_transposed && claim_transposed(parameter, used)) continue;
     for (Index expert = 0; expert < parameter.experts; ++expert) {
       for (std::size_t part = 0; part < parameter.parts.size(); ++part) {
         used.merge(claim(parameter, part, expert));
@@ -100,7 +105,8 @@ FolderWeights::FolderWeights(const fs::path& folder, const Model& model) : origi
     }
   }
   for (const auto& [name, entry] : entries_) {
-    if (!used.contains(entry.tensor) && !is_leftover(name)) {
+    if (!used.contains(entry.tensor) && !is_leftover(name) &&
+        !CarriedTensors::is_one(name, model.config.names)) {
       refuse(entry.file->path().string(), ": tensor ", show(name),
              " is no part of the model that config.json describes; remove it, or mend the config");
     }
@@ -165,6 +171,17 @@ std::set<const StoredTensor*> FolderWeights::claim(const Parameter& parameter, s
   return {locate(parameter, part, expert).entry.tensor};
 }
 
+bool FolderWeights::claim_transposed(const Parameter& parameter, std::set<const StoredTensor*>& used) {
+  if (parameter.stacked_name.empty()) return false;
+  const auto lookup = [&](const std::string& name) -> const StoredTensor* {
+    const auto found = entries_.find(name);
+    return found == entries_.end() ? nullptr : *used.insert(found->second.tensor).first;
+  };
+  const std::optional<TransposedExperts> experts = TransposedExperts::find(lookup, origin_, parameter);
+  if (experts) transposed_.emplace(parameter.name, *experts);
+  return experts.has_value();
+}
+
 const StoredMatrix* FolderWeights::quantized(const Part& part, Index expert) const {
   const auto found = quantized_.find(part.name_for(expert));
   return found == quantized_.end() ? nullptr : &found->second;
@@ -182,11 +199,15 @@ void FolderWeights::read(Backend& backend, const Parameter& parameter, Index fir
 
 void FolderWeights::read_part(Backend& backend, const Parameter& parameter, std::size_t part, Index expert,
                               float* out) {
+  if (const auto found = transposed_.find(parameter.name); found != transposed_.end()) {
+    found->second.read(expert, staging_);
+    return upload<float>(backend, out, staging_);
+  }
   const StoredMatrix* matrix = quantized(parameter.parts[part], expert);
   const Location plain = matrix == nullptr ? locate(parameter, part, expert) : Location{};
   if (matrix != nullptr) matrix->check_values();
   const Index size = elements_of(parameter, part);
-  const Index at_once = kStagingElements / parameter.cols * parameter.cols;
+  const Index at_once = std::max<Index>(kStagingElements / parameter.cols, 1) * parameter.cols;
   for (Index done = 0; done < size; done += at_once) {
     staging_.resize(std::min(at_once, size - done));
     if (matrix != nullptr) {

@@ -99,6 +99,17 @@ Index TensorInfo::elements() const {
 
 Index TensorInfo::bytes() const { return elements() * element_bytes(dtype); }
 
+void transpose_values(std::span<const std::byte> from, Index rows, Index cols, std::span<std::byte> to) {
+  constexpr Index kBand = 32;  // Rows whose cache lines stay at hand.
+  const Index size = std::ssize(from) / (rows * cols);
+  for (Index first = 0; first < rows; first += kBand) {
+    for (Index col = 0; col < cols; ++col) {
+      for (Index row = first; row < std::min(first + kBand, rows); ++row)
+        std::copy_n(&from[(row * cols + col) * size], size, &to[(col * rows + row) * size]);
+    }
+  }
+}
+
 std::string show_shape(const std::vector<Index>& shape) { return Json(shape).dump(); }
 
 void StoredTensor::read_bytes(Index first, std::span<std::byte> out) const {

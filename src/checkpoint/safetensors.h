@@ -19,12 +19,16 @@ struct TensorInfo {
   std::string name;
   std::string dtype;  ///< As the format spells it: "F32", "BF16", "U8", ...
   std::vector<Index> shape;
+  bool is_transposed = false;  ///< For a `ShardWriter`: each matrix in it is given column by column.
 
   Index elements() const;
   Index bytes() const;
 };
 
 std::string show_shape(const std::vector<Index>& shape);
+
+/// `from` is [rows, cols], of elements of any size, and `to` is [cols, rows].
+void transpose_values(std::span<const std::byte> from, Index rows, Index cols, std::span<std::byte> to);
 
 struct StoredTensor : TensorInfo {
   const InputFile* file = nullptr;

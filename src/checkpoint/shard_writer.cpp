@@ -11,9 +11,14 @@
 
 namespace halfbyte {
 
-ShardWriter::ShardWriter(std::filesystem::path folder, std::span<const TensorInfo> tensors, Index shard_bytes)
-    : folder_(std::move(folder)), shards_(1) {
-  for (const TensorInfo& tensor : tensors) {
+ShardWriter::ShardWriter(std::filesystem::path folder, std::span<const TensorInfo> tensors, Index shard_bytes,
+                         const CarriedTensors* carried)
+    : folder_(std::move(folder)), carried_(carried), tensors_(tensors.begin(), tensors.end()), shards_(1) {
+  if (carried != nullptr) {
+    for (const StoredTensor* tensor : carried->tensors())
+      tensors_.push_back({tensor->name, tensor->dtype, tensor->shape});
+  }
+  for (const TensorInfo& tensor : tensors_) {
     if (shards_.back().bytes > 0 && shards_.back().bytes + tensor.bytes() > shard_bytes)
       shards_.emplace_back();
     shards_.back().tensors.push_back(tensor);
@@ -29,7 +34,31 @@ ShardWriter::ShardWriter(std::filesystem::path folder, std::span<const TensorInf
 
 void ShardWriter::append(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    ensure(current_ < shards_.size(), "more bytes were appended than the tensors hold");
+    while (tensor_ < tensors_.size() && given_ == tensors_[tensor_].bytes()) {
+      ++tensor_;
+      given_ = 0;
+    }
+    ensure(tensor_ < tensors_.size(), "more bytes were appended than the tensors hold");
+    const TensorInfo& tensor = tensors_[tensor_];
+    const Index whole = tensor.bytes() / (tensor.is_transposed ? tensor.shape[0] : 1);
+    const auto piece = bytes.first(std::min(std::ssize(bytes), whole - given_ % whole));
+    bytes = bytes.subspan(piece.size());
+    given_ += std::ssize(piece);
+    if (!tensor.is_transposed) {
+      write(piece);
+      continue;
+    }
+    matrix_.insert(matrix_.end(), piece.begin(), piece.end());
+    if (std::ssize(matrix_) < whole) continue;
+    std::vector<std::byte> transposed(whole);
+    transpose_values(matrix_, tensor.shape[2], tensor.shape[1], transposed);
+    write(transposed);
+    matrix_.clear();
+  }
+}
+
+void ShardWriter::write(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
     const Shard& shard = shards_[current_];
     SafetensorsWriter& file = file_ ? *file_ : file_.emplace(folder_ / shard.name, shard.tensors);
     const Index count = std::min(std::ssize(bytes), shard.bytes - written_);
@@ -60,6 +89,10 @@ void ShardWriter::append(Backend& backend, const Tensor& tensor, bool narrow) {
 }
 
 void ShardWriter::commit() {
+  if (carried_ != nullptr) {
+    for (const StoredTensor* tensor : carried_->tensors())
+      tensor->read_pieces([&](Index /*first*/, std::span<const std::byte> bytes) { append(bytes); });
+  }
   ensure(current_ == shards_.size(), "fewer bytes were appended than the tensors hold");
   if (shards_.size() > 1) write_index();
   for (const auto& entry : std::filesystem::directory_iterator(folder_)) {

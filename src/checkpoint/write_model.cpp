@@ -25,6 +25,9 @@ std::vector<TensorInfo> plain_tensors(const Model& model) {
 void list_plain_tensors(const TensorNames& names, const Parameter& parameter, const char* dtype,
                         std::vector<TensorInfo>& tensors) {
   if (names.saves_stacked && !parameter.stacked_name.empty()) {
+    if (names.stacks_transposed)
+      return tensors.push_back(
+          {parameter.stacked_name, dtype, {parameter.experts, parameter.cols, parameter.rows}, true});
     return tensors.push_back(
         {parameter.stacked_name, dtype, {parameter.experts, parameter.rows, parameter.cols}});
   }
@@ -53,6 +56,10 @@ void write_model_description(const std::filesystem::path& folder, const Model& m
   Json config = parse_json_object(model.config.source, "config.json");
   config[config.contains("dtype") ? "dtype" : "torch_dtype"] = is_wide(model) ? "float32" : "bfloat16";
   if (config.contains("torch_dtype") && config.contains("dtype")) config["torch_dtype"] = config["dtype"];
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.contains("text_config") && config["text_config"].contains(key))
+      config["text_config"][key] = is_wide(model) ? "float32" : "bfloat16";
+  }
   config.erase("quantization_config");
   if (!quantization_config.empty()) config["quantization_config"] = Json::parse(quantization_config);
   std::filesystem::remove(folder / kModelOptConfigFile);
@@ -61,7 +68,7 @@ void write_model_description(const std::filesystem::path& folder, const Model& m
 
 void write_model_folder(const std::filesystem::path& folder, Backend& backend, const Model& model,
                         const MasterStream& masters, Index shard_bytes) {
-  ShardWriter writer(folder, plain_tensors(model), shard_bytes);
+  ShardWriter writer(folder, plain_tensors(model), shard_bytes, model.config.carried.get());
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
     masters(id, [&](const Tensor& piece) { writer.append(backend, piece, !is_wide(model)); });
   }
@@ -71,7 +78,7 @@ void write_model_folder(const std::filesystem::path& folder, Backend& backend, c
 
 void write_model_folder(const std::filesystem::path& folder, Backend& backend, const Model& model,
                         WeightSource& source, Index shard_bytes) {
-  ShardWriter writer(folder, plain_tensors(model), shard_bytes);
+  ShardWriter writer(folder, plain_tensors(model), shard_bytes, model.config.carried.get());
   Arena staging;
   for (const Parameter& parameter : model.parameters.all) {
     Tensor master;

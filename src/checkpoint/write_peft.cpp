@@ -34,7 +34,7 @@ class PeftWriter {
   bool is_stacked(const Adapter& adapter) const {
     const Parameter& weight = table_[adapter.weight];
     if (weight.stacked_name.empty() || table_[adapter.b].cols != weight.rows) return false;
-    return model_.config.names.saves_stacked || (weight.parts.size() > 1 && !is_down_adapted(adapter));
+    return model_.config.names.saves_stacked || (weight.is_gate_up() && !is_down_adapted(adapter));
   }
   /// For an adapter of gate and up. Down is the next parameter.
   bool is_down_adapted(const Adapter& adapter) const {
@@ -68,7 +68,7 @@ std::vector<PeftWriter::Module> PeftWriter::modules_of(const Adapter& adapter) c
   const Parameter& weight = table_[adapter.weight];
   if (is_stacked(adapter)) {
     // PEFT wraps gate_up_proj first, and then that wrapper for down_proj.
-    const bool is_inner = weight.parts.size() > 1 && is_down_adapted(adapter);
+    const bool is_inner = weight.is_gate_up() && is_down_adapted(adapter);
     return {{in_memory(experts_module(weight)) + (is_inner ? ".base_layer" : ""), 0, weight.experts, 0,
              weight.rows}};
   }

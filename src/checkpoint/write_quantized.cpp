@@ -125,7 +125,7 @@ bool QuantizedFolder::declares_activations(const Recipe& recipe) const {
 void write_quantized_folder(const std::filesystem::path& folder, Backend& backend, const Model& model,
                             const Weights& weights, const QuantizedFolder& options) {
   Exporter exporter(backend, model, weights, options);
-  ShardWriter writer(folder, exporter.tensors(), options.shard_bytes);
+  ShardWriter writer(folder, exporter.tensors(), options.shard_bytes, model.config.carried.get());
   exporter.write(writer);
   writer.commit();
   write_quantized_description(folder, model, options);

@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "checkpoint/carried_tensors.h"
 #include "checkpoint/rounding_file.h"
 #include "cluster/wire.h"
 #include "engine/engine.h"
@@ -53,6 +54,7 @@ struct WorkerSpec {
     ModelConfig model = ModelConfig::parse(config, "config.json");
     if (!generation_config.empty()) model.read_generation_config(generation_config, "generation_config.json");
     if (!rounding_folder.empty()) model.rounding = RoundingFile::in_folder(rounding_folder);
+    if (!folder.empty()) model.carried = CarriedTensors::in_folder(folder, model.names);
     return model;
   }
 

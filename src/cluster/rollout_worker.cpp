@@ -23,7 +23,7 @@ RolloutWorker::RolloutWorker(const WorkerSpec& spec)
           plan_memory(model_, settings_, Purpose::kInference, Capacity::of(*backend_), spec.longest_prompt)),
       weights_(*backend_, model_, false),
       receiver_(*backend_, model_, weights_),
-      sampler_(*backend_, model_, weights_, plan_.engine, plan_.kv_room) {
+      sampler_(*backend_, model_, weights_, plan_.engine, plan_.kv_room, plan_.cache_demand) {
   if (model_.has_adapters()) weights_.load_frozen(*spec.origin().open(model_));
   if (spec.vocabulary > 0) sampler_.set_vocabulary(spec.vocabulary, spec.end_tokens);
   sampler_.set_token_texts(spec.token_texts);

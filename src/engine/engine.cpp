@@ -65,7 +65,7 @@ Engine::Engine(const Origin& origin, const Settings& settings, Purpose purpose, 
       lagging_(lagging_weights(purpose)),
       shared_(load_frozen_and_share()),
       sampler_(*backend_, model_, lagging_ ? *lagging_ : weights_, plan_.engine, plan_.kv_room,
-               shared_.get()) {
+               plan_.cache_demand, shared_.get()) {
   if (purpose == Purpose::kTraining) {
     optimizer_.emplace(*backend_, trainer_model(), weights_, settings.optimizer, plan_.state, *source_, peers,
                        shared_.get());
@@ -111,7 +111,7 @@ void Engine::sync_sampler(KvOnUpdate policy) {
 
 void Engine::plan_for_serving() {
   plan_ = plan_memory(model_, settings_, Purpose::kServing, plan_.capacity, kAssumedPromptTokens);
-  sampler_.limit_cache(plan_.kv_room);
+  sampler_.limit_cache(plan_.kv_room, plan_.cache_demand);
 }
 
 void Engine::replace_weights(const Weights& other) {

@@ -146,8 +146,7 @@ class Attempt {
         model.precision.activation_quantizer(settings.recipe.format).scope == Scope::kTensor)
       plan_.engine.draft_tokens = 0;
     sequences_ = std::min<Index>(rollouts_ * (settings.rl.max_staleness + 1), settings.engine.max_sequences);
-    wanted_kv_ = settings.engine.kv_tokens > 0 ? round_up(settings.engine.kv_tokens, kPageTokens)
-                                               : sequences_ * round_up(longest_, kPageTokens);
+    plan_.cache_demand = {trains_ ? sequences_ : 0, longest_};
   }
 
   /// Takes the least that `headroom` allows, and moves state to the host until the device has room.
@@ -160,6 +159,9 @@ class Attempt {
       engine.prefill_tokens = std::min(batch, is_gpu ? kGpuPrefillTokens : kCpuPrefillTokens);
     if (engine.recompute == Recompute::kAuto) engine.recompute = Recompute::kLayers;
     if (trains_ && headroom.has_one_steps_sequences) engine.max_sequences = static_cast<int>(sequences_);
+    cache_ = {model_.cache, plan_.cache_demand, engine.max_sequences, engine.prefill_tokens};
+    wanted_kv_ = engine.kv_tokens > 0 ? round_up(engine.kv_tokens, kPageTokens)
+                                      : sequences_ * cache_.pages_for(longest_) * kPageTokens;
     plan_.state.leanness = leanness;
     const Index borrowed = shares_ && headroom.is_beyond_borrowed
                                ? Gradients::measure(model_.parameters, plan_.state) + scorer_bytes(true)
@@ -196,7 +198,8 @@ class Attempt {
     const Index spare = !plan_.capacity.is_gpu ? device_room() / 2
                         : trains_              ? device_room()
                                                : device_room() / 10 * 9;
-    plan_.kv_room = plan_.kv_tokens + spare / token_bytes() / kPageTokens * kPageTokens;
+    plan_.kv_room = plan_.kv_tokens + std::max<Index>(spare - cache_.rounding_bytes(), 0) / token_bytes() /
+                                          kPageTokens * kPageTokens;
     plan_.kv_tokens = std::min(wanted_kv_, plan_.kv_room);
     list();
     return plan_;
@@ -268,7 +271,7 @@ class Attempt {
   }
   Index least_kv() const { return trains_ ? round_up(longest_, kPageTokens) : kPageTokens; }
   Index sampler_bytes(Index kv_tokens) const {
-    return Sampler::measure(model_, plan_.engine, kv_tokens / kPageTokens);
+    return Sampler::measure(model_, plan_.engine, plan_.cache_demand, kv_tokens / kPageTokens);
   }
   Index scorer_bytes(bool for_backward) const {
     return Scorer::measure(trainer_, plan_.engine, plan_.capacity.is_gpu, for_backward,
@@ -330,7 +333,7 @@ class Attempt {
   }
 
   /// What one more cached token takes of the device.
-  Index token_bytes() const { return model_.cache.token_bytes() + (has_host() ? 0 : route_bytes()); }
+  Index token_bytes() const { return cache_.token_bytes() + (has_host() ? 0 : route_bytes()); }
 
   /// The experts go first: they are the most bytes for each use.
   void offload() {
@@ -384,7 +387,7 @@ class Attempt {
     if (shares_) {
       list_shared(plain);
     } else if (samples_) {
-      const Index cache = plan_.kv_tokens * model_.cache.token_bytes();
+      const Index cache = cache_.bytes(plan_.kv_tokens / kPageTokens);
       add("sampler's activations", plain, sampler_bytes(plan_.kv_tokens) - cache);
       add("KV cache", kv_precision(plain), cache);
     }
@@ -446,6 +449,7 @@ class Attempt {
   Index longest_;
   Index rollouts_;
   Index sequences_ = 0;  ///< The most that training samples at once.
+  CacheLayout cache_;
   Index wanted_kv_ = 0;
   MemoryPlan plan_;
 };
@@ -556,7 +560,7 @@ Index weight_bytes(const Model& model, std::optional<int> only_layer) {
 
 double decode_speedup(const Model& model, Index batch, Index context) {
   const auto step_bytes = [&](const Model& any) {
-    auto bytes = static_cast<double>(batch * context * any.cache.token_bytes());
+    auto bytes = static_cast<double>(batch) * any.cache.traffic(static_cast<double>(context));
     for (ParameterId id = 0; id < any.parameters.size(); ++id) {
       if (!any.parameters.is_multiplied(id) && any.parameters[id].role != Role::kAdapter) continue;
       bytes += any.parameters[id].share_read(static_cast<double>(batch)) *

@@ -44,6 +44,7 @@ struct MemoryPlan {
   EngineSettings engine;  ///< With every automatic size chosen.
   Index kv_tokens = 0;    ///< What the run will take...
   Index kv_room = 0;      ///< ...and the most that it could.
+  CacheDemand cache_demand{};
   /// Of the `PhaseMemory` in which the KV cache takes turns with the gradients and the trainer's activations;
   /// 0 if each has its own.
   Index shared_bytes = 0;

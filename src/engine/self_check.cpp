@@ -41,7 +41,7 @@ struct TinyModel {
 void check_recipe(Backend& backend, Backend& cpu, const char* recipe) {
   const Model model(ModelConfig::parse(kConfig, "the self-check's model"), Recipe::named(recipe));
   TinyModel tiny(backend, model);
-  Sampler sampler(backend, model, tiny.weights, tiny.plan.engine, tiny.plan.kv_room);
+  Sampler sampler(backend, model, tiny.weights, tiny.plan.engine, tiny.plan.kv_room, tiny.plan.cache_demand);
   Request request{
       .prompt = {}, .keys = {RandomKey(0), RandomKey(1)}, .sampling = {.max_tokens = kDrawnTokens}};
   for (Token token = 0; token < kPromptTokens; ++token) request.prompt.push_back(token);

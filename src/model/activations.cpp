@@ -19,15 +19,36 @@ MlpSpec largest_mlp(std::span<const LayerSpec> layers) {
   return largest;
 }
 
+/// The most that any of these layers' first blocks needs of each size.
+struct MixerSizes {
+  explicit MixerSizes(std::span<const LayerSpec> layers) {
+    for (const LayerSpec& layer : layers) {
+      projected = std::max(projected, layer.projected_width());
+      attended = std::max(attended, layer.attended_width());
+      qkv = std::max(qkv, layer.delta ? layer.delta.qkv_width() : layer.attention.shape.qkv_width());
+      has_gates = has_gates || layer.delta || layer.attention.is_gated;
+      has_attention = has_attention || !layer.delta;
+      if (layer.delta) delta = layer.delta;
+    }
+  }
+
+  int projected = 0;
+  int attended = 0;
+  int qkv = 0;
+  bool has_gates = false;
+  bool has_attention = false;
+  DeltaShape delta;
+};
+
 /// Takes one set of buffers that serves each of `count` layers from `first` on.
 class LayerLayout {
  public:
   LayerLayout(Arena& arena, const Model& model, int first, int count, std::string prefix)
       : arena_(arena),
         model_(model),
-        first_(first),
         users_(std::span(model.parameters.layers).subspan(first, count)),
         mlp_(largest_mlp(std::span(model.config.layers).subspan(first, count))),
+        mixer_(std::span(model.config.layers).subspan(first, count)),
         prefix_(std::move(prefix)) {}
 
   /// The inputs of the MLPs' products, in an otherwise empty layer.
@@ -54,12 +75,23 @@ class LayerLayout {
     const Index rows = sizes.rows;
     layer.input = activation("input", rows, config.hidden);
     layer.attention_input = input("attention_input", rows, config.hidden, [](auto& ids) { return ids.qkv; });
-    layer.qkv = activation("qkv", rows, shape.qkv_width());
-    layer.queries = activation("queries", rows, shape.query_width());
-    if (sizes.cache_slots == 0)
-      layer.kv = model_.cache.layers[first_].take(arena_, prefix_ + "kv", rows, false);
-    if (sizes.keep != Keep::kNothing) layer.log_sum = table("log_sum", DType::kF32, rows, shape.heads);
-    layer.attended = input("attended", rows, shape.query_width(), [](auto& ids) { return ids.output; });
+    layer.qkv = activation("qkv", rows, mixer_.projected);
+    if (mixer_.has_attention) {
+      layer.queries = activation("queries", rows, shape.query_width());
+      const LayerCacheSpec& kv =
+          *std::ranges::max_element(model_.cache.layers, {}, &LayerCacheSpec::kv_heads);
+      if (sizes.cache_slots == 0) layer.kv = kv.take(arena_, prefix_ + "kv", rows, false);
+      if (sizes.keep != Keep::kNothing) layer.log_sum = table("log_sum", DType::kF32, rows, shape.heads);
+    }
+    if (const DeltaShape& delta = mixer_.delta) {
+      layer.delta.gates =
+          arena_.take_rows(prefix_ + "delta.gates", DType::kF32, rows, Index{2} * delta.value_heads);
+      layer.delta.convolved = activation("delta.convolved", rows, delta.qkv_width());
+      if (sizes.keep != Keep::kNothing)
+        layer.delta.errors = table("delta.errors", DType::kF32, rows, delta.value_width());
+    }
+    if (mixer_.has_gates) layer.ungated = activation("ungated", rows, mixer_.attended);
+    layer.attended = input("attended", rows, mixer_.attended, [](auto& ids) { return ids.output; });
     layer.projected = activation("projected", rows, config.hidden);
     layer.middle = activation("middle", rows, config.hidden);
     if (mlp_.width > 0) add_outputs(layer.direct, "direct", rows, mlp_.width);
@@ -107,9 +139,9 @@ class LayerLayout {
 
   Arena& arena_;
   const Model& model_;
-  int first_;
   std::span<const LayerIds> users_;
   MlpSpec mlp_;
+  MixerSizes mixer_;
   std::string prefix_;
 };
 
@@ -126,6 +158,29 @@ Tensor take_low_rank(Arena& arena, const std::string& name, const Model& model, 
   return most == 0 ? Tensor{} : arena.take(name, model.precision.activation_type(), rows, most);
 }
 
+/// Gives a layer of the sampler its share of the cache. `column` is where its part of a state starts.
+void take_cache(Arena& arena, const std::string& prefix, const LayerCacheSpec& spec, const Activations& all,
+                Index column, LayerActivations& layer) {
+  const Activations::Sizes& sizes = all.sizes;
+  if (!spec.delta) {
+    const Index ring_slots =
+        sizes.cache.states(sizes.cache_slots / kPageTokens) * sizes.cache.ring_pages() * kPageTokens;
+    layer.kv =
+        spec.take(arena, prefix + "kv", sizes.cache.is_in_ring(spec) ? ring_slots : sizes.cache_slots, true);
+    return;
+  }
+  DeltaActivations& delta = layer.delta;
+  if (all.states) {
+    delta.history = columns(all.states, column, spec.delta.history_floats());
+    delta.states = columns(all.states, column + spec.history_floats(), spec.delta.state_floats());
+  }
+  if (sizes.draft_rows == 0) return;
+  delta.drafted_qkv = arena.take_rows(prefix + "drafted_qkv", spec.dtype, sizes.draft_rows,
+                                      spec.delta.qkv_width() + spec.delta.value_width());
+  delta.drafted_gates =
+      arena.take_rows(prefix + "drafted_gates", DType::kF32, sizes.draft_rows, delta.gates.cols);
+}
+
 }  // namespace
 
 Activations::Activations(Arena& arena, const Model& model, const Sizes& wanted) : sizes(wanted) {
@@ -138,12 +193,17 @@ Activations::Activations(Arena& arena, const Model& model, const Sizes& wanted) 
   output = arena.take_rows("output", type, sizes.rows, config.hidden);
   normed = arena.take_rows("normed", type, sizes.rows, config.hidden);
   low_rank = take_low_rank(arena, "low_rank", model, sizes.rows);
+  if (std::ranges::any_of(config.layers, &LayerSpec::has_output_norms))
+    normed_branch = arena.take_rows("normed_branch", type, sizes.rows, config.hidden);
+  if (const Index floats = model.cache.recurrent_floats(); floats > 0 && sizes.cache_slots > 0)
+    states = arena.take("states", DType::kF32, sizes.cache.states(sizes.cache_slots / kPageTokens), floats);
 
   LayerLayout common(arena, model, 0, config.depth(), "layer.");
   LayerActivations shared;
   if (sizes.keep < Keep::kEverything) shared = common.take_mlp_inputs(sizes.rows);
   if (sizes.keep < Keep::kOutputs) shared = common.take(sizes, shared);
   layers.resize(config.depth());
+  Index state_column = 0;
   for (int index = 0; index < config.depth(); ++index) {
     if (sizes.only_layer.value_or(index) != index) continue;
     const std::string prefix = concat("layers.", index, ".");
@@ -155,7 +215,8 @@ Activations::Activations(Arena& arena, const Model& model, const Sizes& wanted) 
       layer.input = arena.take_rows(prefix + "input", type, sizes.rows, config.hidden);
     }
     if (sizes.cache_slots > 0)
-      layer.kv = model.cache.layers[index].take(arena, prefix + "kv", sizes.cache_slots, true);
+      take_cache(arena, prefix, model.cache.layers[index], *this, state_column, layer);
+    state_column += model.cache.layers[index].recurrent_floats();
     if (const int top_k = config.layers[index].mlp.top_k; top_k > 0) {
       layer.chosen = arena.take(prefix + "chosen", DType::kI32, sizes.rows, top_k);
       if (sizes.replay_routes) layer.forced = arena.take(prefix + "forced", DType::kI32, sizes.rows, top_k);
@@ -173,13 +234,21 @@ LayerGradients::LayerGradients(Arena& arena, const Model& model, Index rows) {
                         take(name + ".gate_up", count, 2 * width)};
   };
   const MlpSpec largest = largest_mlp(config.layers);
-  if (std::ranges::any_of(config.layers,
-                          [](const LayerSpec& layer) { return layer.residual_multiplier != 1; })) {
+  if (std::ranges::any_of(config.layers, [](const LayerSpec& layer) {
+        return layer.residual_multiplier != 1 || layer.has_output_norms;
+      })) {
     branch = take("branch", rows, config.hidden);
   }
   low_rank = take_low_rank(arena, "gradient.low_rank", model, rows);
-  attended = take("attended", rows, config.attention_shape().query_width());
-  qkv = take("qkv", rows, config.attention_shape().qkv_width());
+  const MixerSizes mixer(config.layers);
+  attended = take("attended", rows, mixer.attended);
+  qkv = take("qkv", rows, mixer.qkv);
+  if (mixer.has_gates) gated_qkv = take("gated_qkv", rows, mixer.projected);
+  if (mixer.delta) {
+    delta_gates = take("delta.gates", rows, Index{2} * mixer.delta.value_heads);
+    delta_work =
+        arena.take_rows("gradient.delta.work", DType::kF32, rows, DeltaRuleBackward::work_width(mixer.delta));
+  }
   if (model.precision.recipe().backward == BackwardMode::kQuantized) {
     Index inputs = 0;
     Index outputs = 0;

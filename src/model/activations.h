@@ -23,6 +23,19 @@ struct MlpActivations {
   Tensor output;
 };
 
+struct DeltaActivations {
+  Tensor gates;
+  Tensor convolved;
+  Tensor errors;
+
+  // The sampler's: the layer's columns of `Activations::states`...
+  Tensor history;
+  Tensor states;
+  // ...and its own copies of `qkv` and `gates`, which last until drafts have been accepted.
+  Tensor drafted_qkv;
+  Tensor drafted_gates;
+};
+
 struct LayerActivations {
   Tensor input;  ///< The residual stream as it enters the layer.
   LinearInput attention_input;
@@ -30,6 +43,8 @@ struct LayerActivations {
   Tensor queries;
   KvStore kv;
   Tensor log_sum;
+  DeltaActivations delta;
+  Tensor ungated;  ///< The heads' outputs, where a gate comes between them and `attended`.
   LinearInput attended;
   Tensor projected;
 
@@ -60,6 +75,8 @@ struct Activations {
     Index cache_slots = 0;  ///< Each layer's KV cache, for paged batches; 0 for packed ones.
     bool replay_routes = false;
     std::optional<int> only_layer{};  ///< With Keep::kEverything: no other layer has buffers.
+    CacheLayout cache{};              ///< For paged batches, as is the next.
+    Index draft_rows = 0;             ///< The most in a batch with drafts.
   };
 
   Activations() = default;
@@ -68,9 +85,11 @@ struct Activations {
   Sizes sizes;
   std::vector<Tensor> rotaries;
   std::vector<LayerActivations> layers;
-  Tensor output;    ///< The residual stream after the last layer.
-  Tensor normed;    ///< The head's input.
-  Tensor low_rank;  ///< Between the two products of one linear's adapters. Backward computes it again.
+  Tensor output;         ///< The residual stream after the last layer.
+  Tensor normed;         ///< The head's input.
+  Tensor low_rank;       ///< Between the two products of one linear's adapters. Backward computes it again.
+  Tensor normed_branch;  ///< A block's output after its own norm, until it joins the residual stream.
+  Tensor states;         ///< F32: a row for each of the cache's states, with every DeltaNet layer's part.
 };
 
 struct MlpGradients {
@@ -84,10 +103,13 @@ struct LayerGradients {
   LayerGradients() = default;
   LayerGradients(Arena& arena, const Model& model, Index rows);
 
-  Tensor branch;  ///< Of a block's output, where a multiplier sets it apart from the residual stream's.
+  Tensor branch;  ///< Of a block's output, where a multiplier or a norm comes after it.
   Tensor low_rank;
   Tensor attended;
   Tensor qkv;
+  Tensor gated_qkv;  ///< For a first product that has gates among its outputs.
+  Tensor delta_gates;
+  Tensor delta_work;
   Tensor router_logits;
   Tensor route_weights;
   Tensor shared_weight;

@@ -9,6 +9,7 @@
 namespace halfbyte {
 
 struct BaseModel;
+class CarriedTensors;
 class RoundingSource;
 
 /// A Hugging Face config: the architecture, and the stopping rule.
@@ -23,12 +24,15 @@ struct ModelConfig : ModelSpec {
   void check_tokens(std::span<const Token> tokens, const std::string& name) const;
   /// Refuses a shape that the GPU's kernels cannot run, by its name.
   void check_gpu_shapes() const;
+  /// What keeps its keys and values from INT8, as "the model ..."; empty if nothing does.
+  std::string obstacle_to_int8() const;
 
   Tokens end_tokens{};
   std::string source{};             ///< The files as they were read, to be saved beside trained weights.
   std::string generation_source{};  ///< Empty if there was none.
   std::shared_ptr<const RoundingSource> rounding{};  ///< Of a model that has been calibrated.
   std::shared_ptr<const BaseModel> base{};           ///< Under adapters: what they name as their base.
+  std::shared_ptr<const CarriedTensors> carried{};   ///< Those of `names.carried` that its folder has.
 };
 
 }  // namespace halfbyte

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <optional>
 #include <string>
 #include <utility>
@@ -15,6 +16,7 @@ class ConfigFields {
   ConfigFields(Json object, std::string origin) : object_(std::move(object)), origin_(std::move(origin)) {}
 
   const std::string& origin() const { return origin_; }
+  const Json& object() const { return object_; }
   bool has(const char* key) const { return object_.contains(key) && !object_[key].is_null(); }
   bool is_null(const char* key) const { return object_.contains(key) && object_[key].is_null(); }
   const Json& at(const char* key) const {
@@ -73,6 +75,18 @@ class ConfigFields {
   ConfigFields section(const char* key) const {
     if (!at(key).is_object()) reject(key, "expected an object");
     return {at(key), concat(origin_, ", in \"", key, "\"")};
+  }
+
+  /// With the fields of `defaults` where it does not mention them.
+  ConfigFields with_defaults(Json defaults) const {
+    defaults.update(object_);
+    return {std::move(defaults), origin_};
+  }
+
+  ConfigFields without(std::initializer_list<const char*> keys) const {
+    ConfigFields rest = *this;
+    for (const char* key : keys) rest.object_.erase(key);
+    return rest;
   }
 
  private:

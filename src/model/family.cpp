@@ -8,8 +8,6 @@
 namespace halfbyte {
 namespace {
 
-constexpr int kMaxHeads = 1024;
-constexpr int kMaxHeadDim = 512;
 constexpr int kMaxTopK = 32;
 
 constinit const Family* first_family = nullptr;
@@ -54,6 +52,15 @@ AttentionShape read_heads(const ConfigFields& fields, const DecoderDefaults& def
   return shape;
 }
 
+ModelSpec read_whole(const Family& family, const ConfigFields& fields) {
+  ModelSpec spec = family.read(fields);
+  for (LayerSpec& layer : spec.layers) {
+    if (!layer.mlp.is_sparse() && layer.mlp.width == 0)
+      layer.mlp.width = fields.integer("intermediate_size", 1, kMaxWidth);
+  }
+  return spec;
+}
+
 }  // namespace
 
 Family::Family(const char* type, const char* architecture_name, Reader* reader) noexcept
@@ -77,12 +84,7 @@ ModelSpec read_spec(const ConfigFields& fields) {
       fields.reject("architectures", concat("only ", family->architecture, " is supported for this type"));
     }
   }
-  ModelSpec spec = family->read(fields);
-  for (LayerSpec& layer : spec.layers) {
-    if (!layer.mlp.is_sparse() && layer.mlp.width == 0)
-      layer.mlp.width = fields.integer("intermediate_size", 1, kMaxWidth);
-  }
-  return spec;
+  return read_whole(*family, fields);
 }
 
 ModelSpec read_decoder(const ConfigFields& fields, const DecoderDefaults& defaults) {
@@ -96,7 +98,7 @@ ModelSpec read_decoder(const ConfigFields& fields, const DecoderDefaults& defaul
   spec.final_norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps", defaults.norm_epsilon));
   spec.initializer_range = static_cast<float>(fields.positive("initializer_range", 0.02));
   const AttentionShape shape = read_heads(fields, defaults, spec.hidden);
-  spec.rotaries = {read_rotary(fields, shape.head_dim, defaults.rope_theta, spec.max_positions)};
+  spec.rotaries = {read_rotary(fields, shape.head_dim, defaults, spec.max_positions)};
   spec.layers.assign(depth, {.attention = {shape}, .mlp = {}, .norm_epsilon = spec.final_norm_epsilon});
   return spec;
 }
@@ -116,18 +118,47 @@ MlpSpec read_experts(const ConfigFields& fields, const char* width_key) {
           .expert_width = fields.integer(width_key, 1, kMaxWidth)};
 }
 
-void keep_within_window(const ConfigFields& fields, int default_window, ModelSpec& spec) {
-  if (fields.is_null("sliding_window")) return;
-  const int window = fields.integer("sliding_window", 2, 1 << 30, default_window);
-  if (window > 0) spec.max_positions = std::min(spec.max_positions, window);
+std::vector<bool> read_layer_types(const ConfigFields& fields, const ModelSpec& spec, const char* other,
+                                   const std::function<bool(int layer)>& by_default) {
+  std::vector<bool> is_other;
+  if (!fields.has("layer_types")) {
+    for (int layer = 0; layer < spec.depth(); ++layer) is_other.push_back(by_default(layer));
+    return is_other;
+  }
+  const Json& types = fields.at("layer_types");
+  if (!types.is_array()) fields.reject("layer_types", "expected a list");
+  for (const Json& type : types) {
+    require(type == kFullAttention || type == other, fields.origin(), ": \"layer_types\" has ", show(type),
+            "; this family has only \"", kFullAttention, "\" and \"", other, "\"");
+    is_other.push_back(type == other);
+  }
+  require(std::ssize(is_other) >= spec.depth(), fields.origin(), ": \"layer_types\" has ", is_other.size(),
+          " entries, for ", spec.depth(), " layers");
+  is_other.resize(spec.depth());
+  return is_other;
 }
 
-void refuse_windowed_layers(const ConfigFields& fields) {
-  if (!fields.has("layer_types")) return;
-  for (const Json& type : fields.at("layer_types")) {
-    require(type == "full_attention", fields.origin(), ": \"layer_types\" has ", show(type),
-            "; only \"full_attention\" is supported, with no \"sliding_window\"");
+void read_window(const ConfigFields& fields, int default_window, const std::vector<bool>& slide,
+                 ModelSpec& spec) {
+  if (fields.is_null("sliding_window")) {
+    require(std::ranges::count(slide, true) == 0, fields.origin(), ": some layers are of the type \"",
+            kSlidingAttention, "\", but \"sliding_window\" is null");
+    return;
   }
+  if (!slide.empty() && std::ranges::count(slide, true) == 0) return;
+  const int window = fields.integer("sliding_window", 1, 1 << 30, default_window);
+  for (int layer = 0; layer < spec.depth() && window < spec.max_positions; ++layer) {
+    if (slide.empty() || slide[layer]) spec.layers[layer].attention.shape.window = window;
+  }
+}
+
+ModelSpec read_text_model(const ConfigFields& fields, const std::string& type, const std::string& module) {
+  ModelSpec spec = read_whole(Family::named(type), fields.section("text_config"));
+  spec.tied_head = fields.flag("tie_word_embeddings", spec.tied_head);
+  spec.names.embedding = module + ".embed_tokens";
+  spec.names.layers = module + ".layers";
+  spec.names.final_norm = module + ".norm";
+  return spec;
 }
 
 }  // namespace halfbyte

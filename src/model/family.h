@@ -3,7 +3,9 @@
 // Model families. Each is one file in families/, which defines a `Family`; docs/families.md walks through
 // one.
 
+#include <functional>
 #include <string>
+#include <vector>
 
 #include "model/config_fields.h"
 #include "model/spec.h"
@@ -14,6 +16,8 @@ namespace halfbyte {
 inline constexpr int kMaxVocabulary = 1 << 22;
 inline constexpr int kMaxWidth = 1 << 18;
 inline constexpr int kMaxLayers = 1024;
+inline constexpr int kMaxHeads = 1024;
+inline constexpr int kMaxHeadDim = 512;
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxPositions = 1 << 24;
 
@@ -44,6 +48,7 @@ struct DecoderDefaults {
   int max_positions = 2048;
   double norm_epsilon = 1e-6;
   double rope_theta = 10000;
+  std::optional<double> rotary_share{};  ///< "partial_rotary_factor", for a family that has one.
 };
 
 /// A Llama-like decoder with no biases, whose MLPs are left empty.
@@ -55,10 +60,18 @@ void read_attention_bias(const ConfigFields& fields, ModelSpec& spec);
 /// Routed experts, whose width is in the field `width_key`.
 MlpSpec read_experts(const ConfigFields& fields, const char* width_key);
 
-/// Ends the context at a sliding window's size, within which the window hides nothing. 0 is no window.
-void keep_within_window(const ConfigFields& fields, int default_window, ModelSpec& spec);
+inline constexpr const char* kFullAttention = "full_attention";
+inline constexpr const char* kSlidingAttention = "sliding_attention";
 
-/// Refuses any "layer_types" but full attention.
-void refuse_windowed_layers(const ConfigFields& fields);
+/// Whether each of "layer_types" is `other` than full attention. Without that field, `by_default` says.
+std::vector<bool> read_layer_types(const ConfigFields& fields, const ModelSpec& spec, const char* other,
+                                   const std::function<bool(int layer)>& by_default);
+
+/// Gives "sliding_window" to the layers that `slide`, or to all if that is empty. 0 is no window.
+void read_window(const ConfigFields& fields, int default_window, const std::vector<bool>& slide,
+                 ModelSpec& spec);
+
+/// The language model of a multimodal config, which is of the family `type` and lies in `module`.
+ModelSpec read_text_model(const ConfigFields& fields, const std::string& type, const std::string& module);
 
 }  // namespace halfbyte

@@ -18,12 +18,13 @@ struct Model {
       parameters.all[id].is_calibrated =
           recipe.calibration_tokens != 0 && precision.format(id) == Format::kNvfp4;
     }
+    const bool is_int8 = recipe.kv_format == KvFormat::kInt8;
+    if (const std::string obstacle = config.obstacle_to_int8(); is_int8 && !obstacle.empty())
+      refuse(obstacle, "; set recipe.kv_format to bf16");
     for (const LayerSpec& layer : config.layers) {
       const AttentionShape& shape = layer.attention.shape;
-      const bool is_int8 = recipe.kv_format == KvFormat::kInt8;
-      require(!is_int8 || shape.head_dim % int8::kBlock == 0, "the model's head_dim is ", shape.head_dim,
-              ", which INT8's blocks of ", int8::kBlock, " do not divide; set recipe.kv_format to bf16");
-      cache.layers.push_back({precision.activation_type(), shape.kv_heads, shape.head_dim, is_int8});
+      cache.layers.push_back({precision.activation_type(), layer.delta ? 0 : shape.kv_heads, shape.head_dim,
+                              is_int8, shape.window, layer.delta});
     }
   }
 

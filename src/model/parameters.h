@@ -13,10 +13,11 @@ namespace halfbyte {
 
 enum class Role : std::uint8_t {
   kNorm,
-  kBias,
+  kBias,    ///< Or any other vector that starts at 0.
+  kFilter,  ///< A convolution's taps.
   kEmbedding,
   kHead,
-  kRouter,
+  kRouter,  ///< Or DeltaNet's gates, which are as few and as sensitive.
   kAttention,
   kExpert,  ///< A routed expert, or a dense MLP.
   kSharedExpert,
@@ -28,8 +29,9 @@ inline constexpr int kNoLayer = -1;
 
 /// One of the checkpoint's tensors within a parameter.
 struct Part {
-  std::string name;  ///< Hugging Face's name, with "{}" where an expert's number goes.
-  Index size = 0;    ///< Its rows; for a vector, its elements.
+  std::string name;            ///< Hugging Face's name, with "{}" where an expert's number goes.
+  Index size = 0;              ///< Its rows; for a vector, its elements.
+  std::vector<Index> shape{};  ///< Of a vector that a checkpoint gives several dimensions.
 
   std::string name_for(Index expert) const;
 };
@@ -47,12 +49,14 @@ struct Parameter {
   int active_experts = 1;      ///< How many of them a token takes.
   bool is_trainable = true;    ///< A frozen parameter has no master, gradient or optimizer state.
   bool is_calibrated = false;  ///< Whether it is published under a `Rounding`, where its format is NVFP4.
+  bool is_centred = false;     ///< Of a norm that multiplies by 1 + weight.
 
-  bool is_vector() const { return role == Role::kNorm || role == Role::kBias; }
+  bool is_vector() const { return role == Role::kNorm || role == Role::kBias || role == Role::kFilter; }
   /// Whether a recipe can quantize it.
   bool is_linear() const {
     return role == Role::kAttention || role == Role::kExpert || role == Role::kSharedExpert;
   }
+  bool is_gate_up() const { return name.ends_with(".gate_up"); }
   /// The chance that a batch reads a given one of its experts, at even routing.
   double share_read(double tokens) const;
   Index size() const { return experts * rows * cols; }
@@ -79,13 +83,26 @@ struct MlpIds {
   explicit operator bool() const { return down.weight != kAbsent; }
 };
 
+/// Gated DeltaNet's, beside its layer's `qkv` and `output`.
+struct DeltaIds {
+  LinearIds gates;
+  ParameterId filter = kAbsent;
+  ParameterId log_rate = kAbsent;
+  ParameterId step_bias = kAbsent;
+  ParameterId norm = kAbsent;
+};
+
 struct LayerIds {
   ParameterId attention_norm = kAbsent;
   LinearIds qkv;
   ParameterId query_norm = kAbsent;
   ParameterId key_norm = kAbsent;
+  ParameterId sinks = kAbsent;
+  DeltaIds delta;
   LinearIds output;
+  ParameterId attention_output_norm = kAbsent;
   ParameterId mlp_norm = kAbsent;
+  ParameterId mlp_output_norm = kAbsent;
   LinearIds router;  ///< With a shared expert, its gate is one more row.
   MlpIds routed;
   MlpIds direct;  ///< The dense MLP, or the shared expert.

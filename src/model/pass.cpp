@@ -133,27 +133,42 @@ void Pass::add_norm(const Tensor& residual, const Branch& branch, const Tensor& 
                   .weight = weights.vector(weight),
                   .epsilon = norm.epsilon,
                   .sum = sum.top(tokens()),
-                  .gain = norm.gain},
+                  .gain = norm.gain,
+                  .weight_offset = model.config.norm_offset()},
           output);
 }
 
-Tensor BackwardPass::d_branch(const LayerSpec& layer) const {
-  if (layer.residual_multiplier == 1) return d_residual;
+Branch Pass::branch(const LayerSpec& layer, const Tensor& output, ParameterId norm) const {
+  if (norm == kAbsent) return {.direct = output, .multiplier = layer.residual_multiplier};
+  const Tensor normed = activations.normed_branch.top(tokens());
+  add_norm(output, {}, {}, norm, {normed, {}});
+  return {.direct = normed, .multiplier = layer.residual_multiplier};
+}
+
+Tensor BackwardPass::d_branch(const LayerSpec& layer, const Tensor& output, ParameterId norm) const {
   const Tensor scaled = d.branch.top(tokens());
+  if (norm != kAbsent) {
+    backend.zero(scaled.data, scaled.bytes());
+    norm_backward({.direct = d_residual, .multiplier = layer.residual_multiplier}, output, norm, scaled);
+    return scaled;
+  }
+  if (layer.residual_multiplier == 1) return d_residual;
   backend.run(BranchBackward{
       d_residual, {.direct = d_residual, .multiplier = layer.residual_multiplier}, {.direct = scaled}});
   return scaled;
 }
 
-void BackwardPass::norm_backward(Branch d_y, const Tensor& sum, ParameterId weight) const {
+void BackwardPass::norm_backward(Branch d_y, const Tensor& sum, ParameterId weight,
+                                 const Tensor& d_sum) const {
   const NormSpec norm(model, weight);
-  d_y.multiplier = norm.gain;
+  d_y.multiplier *= norm.gain;
   backend.run(NormBackward{.d_y = d_y,
                            .sum = sum.top(tokens()),
                            .weight = weights.vector(weight),
                            .epsilon = norm.epsilon,
-                           .d_sum = d_residual,
-                           .d_weight = gradient(weight)});
+                           .d_sum = d_sum ? d_sum : d_residual,
+                           .d_weight = gradient(weight),
+                           .weight_offset = model.config.norm_offset()});
 }
 
 void Pass::linear(const LinearIds& ids, const LinearInput& x, const Tensor& y, const RowMap& map) const {
@@ -164,9 +179,11 @@ void Pass::linear(const LinearIds& ids, const LinearInput& x, const Tensor& y, c
                      .source = map.source,
                      .offsets = map.offsets,
                      .weight = weights.matrix(ids.weight),
-                     .bias = weights.vector(ids.bias),
+                     .bias = map.offsets ? Tensor{} : weights.vector(ids.bias),
                      .y = y,
                      .expand = Adapters(*this, ids.weight, y.rows, map).forward(x.plain)});
+  if (map.offsets && ids.bias != kAbsent)
+    backend.run(AddExpertBias{map.offsets, weights.vector(ids.bias), y});
 }
 
 void BackwardPass::linear_backward(const LinearIds& ids, const LinearInput& x, const Tensor& d_y,
@@ -182,11 +199,13 @@ void BackwardPass::linear_backward(const LinearIds& ids, const LinearInput& x, c
                           .d_x = d_x,
                           .add_to_x = add_to_x,
                           .d_weight = gradient(ids.weight),
-                          .d_bias = gradient(ids.bias),
+                          .d_bias = map.offsets ? Tensor{} : gradient(ids.bias),
                           .rounding = rounding.child(ids.weight),
                           .expand = Adapters(*this, ids.weight, d_y.rows, map).backward(*this, x.plain, d_y)};
   mode == BackwardMode::kQuantized ? run_quantized(*this, op, model.precision.format(ids.weight))
                                    : backend.run(op);
+  if (map.offsets && gradient(ids.bias))
+    backend.run(ExpertBiasBackward{map.offsets, d_y, gradient(ids.bias)});
   if (!int8_sums.empty() && int8_sums[ids.weight]) {
     backend.run(AddToInt8{op.d_weight, int8_sums[ids.weight],
                           static_cast<std::uint32_t>(op.rounding.child(-2).bits())});

@@ -25,6 +25,7 @@ struct Pass {
   const Activations& activations;
   StagedBatch batch;
   const InputFilter* filter = nullptr;  ///< Optional: for calibration, and for imitating other engines.
+  bool has_drafts = false;              ///< Whether any span has drafted rows.
 
   Index tokens() const { return batch.tokens.rows; }
 
@@ -47,6 +48,8 @@ struct Pass {
   void add_norm(const Tensor& residual, const Branch& branch, const Tensor& sum, ParameterId weight,
                 const LinearInput& output) const;
   void linear(const LinearIds& ids, const LinearInput& x, const Tensor& y, const RowMap& map = {}) const;
+  /// What a dense block adds to the residual stream: its `output`, through `norm` if there is one.
+  Branch branch(const LayerSpec& layer, const Tensor& output, ParameterId norm) const;
 };
 
 /// A pass on its way back.
@@ -62,8 +65,9 @@ struct BackwardPass : Pass {
   Tensor gradient(ParameterId id) const { return id == kAbsent ? Tensor{} : parameter_gradients[id]; }
 
   /// The gradient of a dense block's output.
-  Tensor d_branch(const LayerSpec& layer) const;
-  void norm_backward(Branch d_y, const Tensor& sum, ParameterId weight) const;
+  Tensor d_branch(const LayerSpec& layer, const Tensor& output = {}, ParameterId norm = kAbsent) const;
+  /// Adds to `d_residual`, or to `d_sum` if that is given.
+  void norm_backward(Branch d_y, const Tensor& sum, ParameterId weight, const Tensor& d_sum = {}) const;
   void linear_backward(const LinearIds& ids, const LinearInput& x, const Tensor& d_y, const Tensor& d_x,
                        const RowMap& map = {}, bool add_to_x = false) const;
 };

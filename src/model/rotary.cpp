@@ -4,12 +4,11 @@
 #include <cmath>
 #include <numbers>
 
-#include "model/family.h"
-
 namespace halfbyte {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr const char* kRotaryShare = "partial_rotary_factor";
 constexpr const char* kOriginalLength = "original_max_position_embeddings";
 
 /// Moves a frequency towards frequency / factor, by `share` in [0, 1].
@@ -61,7 +60,8 @@ void scale_as_yarn(const ConfigFields& scaling, double original, double factor, 
 
 }  // namespace
 
-RotarySpec read_rotary(const ConfigFields& fields, int head_dim, double default_theta, int& max_positions) {
+RotarySpec read_rotary(const ConfigFields& fields, int head_dim, const DecoderDefaults& defaults,
+                       int& max_positions) {
   // transformers 4 writes "rope_theta" and "rope_scaling"; 5 puts both into "rope_parameters". A
   // "rope_scaling" added by hand to the latter wins there too.
   const auto section = [&](const char* key, const ConfigFields& otherwise) {
@@ -69,19 +69,23 @@ RotarySpec read_rotary(const ConfigFields& fields, int head_dim, double default_
   };
   const ConfigFields parameters = section("rope_parameters", {Json::object(), fields.origin()});
   const ConfigFields scaling = section("rope_scaling", parameters);
-  for (const ConfigFields* place : {&fields, &scaling}) {
-    if (place->positive("partial_rotary_factor", 1) != 1) {
-      place->reject("partial_rotary_factor", "only 1 is supported");
-    }
+  double share = defaults.rotary_share.value_or(1);
+  for (const ConfigFields* place : {&fields, &parameters, &scaling}) {
+    share = place->positive(kRotaryShare, share);
+    if (share != 1 && !defaults.rotary_share)
+      place->reject(kRotaryShare, "only 1 is supported for this family");
   }
+  const int width = share <= 1 ? static_cast<int>(head_dim * share) : 0;
+  require(width >= 2 && width % 2 == 0, fields.origin(), ": \"", kRotaryShare, "\" is ", share,
+          "; it must leave an even number of a head's ", head_dim, " values");
   const double theta = scaling.positive(
-      "rope_theta", fields.positive("rope_theta", parameters.positive("rope_theta", default_theta)));
+      "rope_theta", fields.positive("rope_theta", parameters.positive("rope_theta", defaults.rope_theta)));
   require(theta > 1, fields.origin(), ": \"rope_theta\" is ", theta, "; it must be above 1");
 
   // In FP32, as transformers does it: at long positions the last bit of a frequency shows.
   RotarySpec rotary;
-  for (int index = 0; index < head_dim; index += 2) {
-    const float exponent = static_cast<float>(index) / static_cast<float>(head_dim);
+  for (int index = 0; index < width; index += 2) {
+    const float exponent = static_cast<float>(index) / static_cast<float>(width);
     rotary.frequencies.push_back(1.0F / static_cast<float>(std::pow(theta, exponent)));
   }
 

@@ -51,6 +51,12 @@ void forward(const Pass& pass) {
   pass.add_norm(residual, pending, activations.output, ids.final_norm, head_input(pass));
 }
 
+void accept_drafts(const Pass& pass) {
+  for (int layer = 0; layer < pass.model.config.depth(); ++layer) {
+    if (pass.model.config.layers[layer].delta) delta_net_accept(pass, layer);
+  }
+}
+
 void head_logits(const Pass& pass, const HeadBuffers& head, const Tensor& rows) {
   pass.linear(pass.model.parameters.head, head_input(pass), head.logits.top(rows.rows), {.source = rows});
 }

@@ -23,7 +23,11 @@ struct HeadBuffers {
 /// From tokens to the final norm's output.
 void forward(const Pass& pass);
 
-// Its first two steps, for those who run a layer at a time.
+/// After a `forward` with drafts, takes some of its drafted rows into their sequences' states. The batch has
+/// the same rows, and only its spans of accepted ones have a state.
+void accept_drafts(const Pass& pass);
+
+// The first two steps of `forward`, for those who run a layer at a time.
 void embed(const Pass& pass, const Tensor& y);
 void fill_rotaries(const Pass& pass);
 

@@ -9,6 +9,7 @@ namespace halfbyte {
 namespace {
 
 constexpr Index kStagingElements = Index{1} << 24;
+constexpr float kFilterDeviation = 0.5F;  ///< Four such taps keep a signal's size.
 
 Index experts_at_once(const Parameter& parameter) {
   return std::clamp<Index>(kStagingElements / (parameter.rows * parameter.cols), 1, parameter.experts);
@@ -32,8 +33,10 @@ void RandomWeights::read(Backend& backend, const Parameter& parameter, Index fir
   for (const char character : parameter.name) key = key.child(static_cast<unsigned char>(character));
   backend.run(FillNormal{.key = key,
                          .first = first * parameter.rows * parameter.cols,
-                         .mean = parameter.role == Role::kNorm ? 1.0F : 0.0F,
-                         .deviation = parameter.is_vector() ? 0.0F : deviation_,
+                         .mean = parameter.role == Role::kNorm && !parameter.is_centred ? 1.0F : 0.0F,
+                         .deviation = parameter.role == Role::kFilter ? kFilterDeviation
+                                      : parameter.is_vector()         ? 0.0F
+                                                                      : deviation_,
                          .y = out});
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/carried_tensors.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/run_state.h"
 #include "core/check.h"
@@ -178,7 +179,9 @@ void RlLoop::finish_step(Batch& batch, StepResult result, Events& events) {
 void RlLoop::start_saving(const std::filesystem::path& folder) {
   ensure(!is_updating(), "a run was saved in the middle of a step");
   const Coordinator::Position position = coordinator_.position();
-  write_model_description(folder, workers_.model());
+  const Model& model = workers_.model();
+  write_model_description(folder, model);
+  if (model.config.carried && !model.has_adapters()) model.config.carried->save(folder);
   workers_.start_saving(folder, {{"step", position.step},
                                  {"next_ticket", position.next_ticket},
                                  {"unfinished", position.unfinished},

@@ -91,8 +91,8 @@ Drafter::Drafter(const Model& model, bool is_gpu, int most_rows) {
     }
     step_seconds_.push_back(seconds);
   }
-  read_seconds_ = static_cast<double>(model.cache.token_bytes()) / rates.bytes;
-  attend_seconds_ = 4 * depth * model.config.attention_shape().query_width() / rates.flops;
+  read_seconds_ = (model.cache.traffic(1) - model.cache.traffic(0)) / rates.bytes;
+  attend_seconds_ = 4 * model.config.attention_work(1) / rates.flops;
 }
 
 void Drafter::observe(NgramIndex& index, std::span<const Token> context, Token drawn) {

@@ -17,6 +17,15 @@ Index head_rows(const EngineSettings& settings) {
   return std::max(settings.max_sequences + Scheduler::kMaxFollowers, Sampler::decode_rows(settings));
 }
 
+Activations::Sizes sizes_for(const Model& model, const EngineSettings& settings, const CacheDemand& demand,
+                             Index pages) {
+  const Index rows = std::min<Index>(settings.prefill_tokens, pages * kPageTokens);
+  return {.rows = rows,
+          .cache_slots = pages * kPageTokens,
+          .cache = {model.cache, demand, settings.max_sequences, settings.prefill_tokens},
+          .draft_rows = settings.draft_tokens > 0 ? Sampler::decode_rows(settings) : 0};
+}
+
 RandomKey fresh_key() {
   static std::atomic<std::uint64_t> count = 0;
   return RandomKey(++count);
@@ -25,12 +34,13 @@ RandomKey fresh_key() {
 }  // namespace
 
 Sampler::Sampler(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
-                 Index kv_room, PhaseMemory* shared)
+                 Index kv_room, const CacheDemand& demand, PhaseMemory* shared)
     : backend_(backend),
       model_(model),
       weights_(weights),
       settings_(settings),
       most_pages_(kv_room / kPageTokens),
+      demand_(demand),
       drawable_(model.config.vocabulary),
       end_tokens_(model.config.end_tokens),
       drafter_(model, backend.is_gpu(), settings.draft_tokens > 0 ? decode_rows(settings) : 0),
@@ -45,13 +55,20 @@ int Sampler::decode_rows(const EngineSettings& settings) {
       settings.max_sequences + std::min(settings.max_sequences * settings.draft_tokens, kMostDraftRows));
 }
 
-Index Sampler::measure(const Model& model, const EngineSettings& settings, Index pages) {
-  const Index slots = pages * kPageTokens;
+Index Sampler::measure(const Model& model, const EngineSettings& settings, const CacheDemand& demand,
+                       Index pages) {
   return Arena::measure([&](Arena& arena) {
-    const Activations activations(
-        arena, model, {.rows = std::min<Index>(settings.prefill_tokens, slots), .cache_slots = slots});
+    const Activations activations(arena, model, sizes_for(model, settings, demand, pages));
     const HeadBuffers head(arena, model, head_rows(settings), false);
   });
+}
+
+void Sampler::limit_cache(Index tokens, const CacheDemand& demand) {
+  most_pages_ = tokens / kPageTokens;
+  const bool has_states = model_.cache.recurrent_floats() > 0 || model_.cache.window() > 0;
+  if (std::exchange(demand_, demand) == demand || !has_states) return;
+  granted_ = {};
+  if (shared_ == nullptr) wanted_pages_ = 0;
 }
 
 void Sampler::set_vocabulary(int size, const Tokens& end_tokens) {
@@ -68,15 +85,15 @@ void Sampler::record_routes() {
 }
 
 void Sampler::lay_out(Arena& arena, const Scheduler::Limits& limits) {
-  activations_ =
-      Activations(arena, model_, {.rows = limits.rows, .cache_slots = Index{limits.pages} * kPageTokens});
+  activations_ = Activations(arena, model_, sizes_for(model_, settings_, demand_, limits.pages));
   head_ = HeadBuffers(arena, model_, head_rows(settings_), false);
 }
 
 void Sampler::reserve(Index sequences, Index length) {
   const Index needed = ceil_div(std::min<Index>(length, model_.config.max_positions), kPageTokens);
+  const Index each = sizes_for(model_, settings_, demand_, 0).cache.pages_for(needed * kPageTokens);
   const Index wanted = settings_.kv_tokens > 0 ? ceil_div(settings_.kv_tokens, kPageTokens)
-                                               : std::min<Index>(sequences, settings_.max_sequences) * needed;
+                                               : std::min<Index>(sequences, settings_.max_sequences) * each;
   require(wanted >= needed, "a sequence may reach ", length, " tokens, but engine.kv_tokens is ",
           settings_.kv_tokens, "; raise it, or lower the length limit");
   if (shared_ != nullptr) {
@@ -96,7 +113,9 @@ void Sampler::reserve(Index sequences, Index length) {
 void Sampler::take_shared_memory() {
   const std::pair request(wanted_pages_, shared_->room_for_sampling());
   if (request != granted_) {
-    const auto fits = [&](Index pages) { return measure(model_, settings_, pages) <= request.second; };
+    const auto fits = [&](Index pages) {
+      return measure(model_, settings_, demand_, pages) <= request.second;
+    };
     const auto counts = std::views::iota(Index{1}, std::min(wanted_pages_, kMaxPages) + 1);
     granted_ = {};
     allocate(std::ranges::partition_point(counts, fits) - counts.begin());
@@ -109,10 +128,14 @@ void Sampler::take_shared_memory() {
 }
 
 void Sampler::allocate(Index pages) {
-  const Scheduler::Limits limits{
-      static_cast<int>(pages), settings_.max_sequences,
-      static_cast<int>(std::min<Index>(settings_.prefill_tokens, pages * kPageTokens)),
-      settings_.prefix_cache};
+  const Activations::Sizes sizes = sizes_for(model_, settings_, demand_, pages);
+  const Scheduler::Limits limits{.pages = static_cast<int>(pages),
+                                 .sequences = settings_.max_sequences,
+                                 .rows = static_cast<int>(sizes.rows),
+                                 .prefix_cache = settings_.prefix_cache,
+                                 .states = static_cast<int>(sizes.cache.states(pages)),
+                                 .ring_pages = sizes.cache.ring_pages(),
+                                 .span_rows = sizes.cache.span_rows()};
   scheduler_.reset({});  // Stays so if the allocation fails.
   const auto layout = [&](Arena& arena) { lay_out(arena, limits); };
   if (shared_ != nullptr) {
@@ -185,16 +208,36 @@ Index Sampler::step() {
   scheduler_.advance();
   // A sequence's further rows follow its first, and each counts if the row before it drew its token.
   bool is_kept = true;
+  std::vector<bool> is_accepted(results_.size());
   for (Index row = 0; row < std::ssize(results_); ++row) {
     const bool is_drafted = row > 0 && schedule.drawing[row] == schedule.drawing[row - 1];
     if (is_drafted) {
       is_kept = is_kept && results_[row - 1].token == schedule.batch.tokens[row];
       if (!is_kept) continue;
       scheduler_.accept_draft(*schedule.drawing[row]);
+      is_accepted[row] = true;
     }
     is_kept = append(*schedule.drawing[row], row);
   }
+  if (activations_.states && std::ranges::count(is_accepted, true) > 0)
+    update_states(schedule.batch, is_accepted);
   return std::ssize(draws_);
+}
+
+/// A recurrent state cannot be wound back, so drafted rows enter it only now that they have been accepted.
+void Sampler::update_states(const Batch& batch, const std::vector<bool>& is_accepted) {
+  Batch again = batch;
+  again.spans.clear();
+  for (const Span& span : batch.spans) {
+    for (int row = 0; row < span.rows; ++row) {
+      const int state = is_accepted[span.first_row + row] ? span.state : -1;
+      if (row == 0 || again.spans.back().state != state)
+        again.spans.push_back({span.first_row + row, 0, span.start + row, span.page_table, -1, state});
+      ++again.spans.back().rows;
+    }
+  }
+  accept_drafts({backend_, model_, weights_, activations_,
+                 backend_.stage(again, model_.config.attention_shape()), nullptr, true});
 }
 
 void Sampler::add_drafts(const Schedule& schedule) {
@@ -210,13 +253,29 @@ void Sampler::add_drafts(const Schedule& schedule) {
     scheduler_.add_drafts(drafts);
 }
 
-void Sampler::run(const Schedule& schedule) {
-  const Batch& batch = schedule.batch;
-  for (const PageCopy& copy : schedule.copies) {
-    for (const LayerActivations& layer : activations_.layers) {
-      backend_.run(CopyPage{layer.kv, copy.from, copy.to, copy.tokens});
+void Sampler::make_copies(const Schedule& schedule) {
+  const CacheLayout& layout = activations_.sizes.cache;
+  const int ring = layout.ring_pages();
+  for (std::size_t index = 0; const LayerCacheSpec& layer : model_.cache.layers) {
+    const KvStore& kv = activations_.layers[index++].kv;
+    if (layout.is_in_ring(layer)) {
+      for (const StateCopy& copy : schedule.state_copies)
+        backend_.run(CopyPage{kv, copy.from * ring, copy.to * ring, ring * kPageTokens});
+    } else if (!layer.delta) {
+      for (const PageCopy& copy : schedule.copies)
+        backend_.run(CopyPage{kv, copy.from, copy.to, copy.tokens});
     }
   }
+  const Tensor& states = activations_.states;
+  for (const StateCopy& copy : schedule.state_copies) {
+    if (states)
+      backend_.copy(states.row<float>(copy.to), states.row<float>(copy.from), states.top(1).bytes());
+  }
+}
+
+void Sampler::run(const Schedule& schedule) {
+  const Batch& batch = schedule.batch;
+  make_copies(schedule);
   queries_.clear();
   for (std::size_t row = 0, ahead = 0; row < schedule.drawing.size(); ++row) {
     const Sequence* sequence = schedule.drawing[row];
@@ -227,14 +286,16 @@ void Sampler::run(const Schedule& schedule) {
                         .uniform = sequence->key.child(sequence->length() + ahead).uniform()});
   }
   upload<HeadQuery>(backend_, head_.queries, queries_);
-  const Pass pass{backend_, model_, weights_, activations_,
-                  backend_.stage(batch, model_.config.attention_shape())};
+  const bool has_drafts = activations_.states && std::ranges::any_of(batch.spans, &Span::drafted);
+  const Pass pass{
+      backend_, model_,    weights_, activations_, backend_.stage(batch, model_.config.attention_shape()),
+      nullptr,  has_drafts};
   const auto enqueue = [&] {
     forward(pass);
     if (!queries_.empty()) head_forward(pass, head_, pass.batch.head_rows, drawable_);
   };
   if (schedule.is_decode()) {
-    backend_.replay(layout_key_.child(batch.tokens.size()).bits(), enqueue);
+    backend_.replay(layout_key_.child(2 * batch.tokens.size() + (has_drafts ? 1 : 0)).bits(), enqueue);
   } else {
     enqueue();
   }

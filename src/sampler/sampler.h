@@ -22,16 +22,18 @@ struct Draw {
 /// Generates with continuous batching over a paged KV cache. It is passive: each `step` runs one batch.
 class Sampler final : public RolloutSource {
  public:
-  /// `settings` and `kv_room` are a memory plan's. With `shared`, the KV cache and the activations lie there.
+  /// `settings`, `kv_room` and `demand` are a memory plan's. With `shared`, the cache and the activations lie
+  /// there.
   Sampler(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
-          Index kv_room, PhaseMemory* shared = nullptr);
+          Index kv_room, const CacheDemand& demand, PhaseMemory* shared = nullptr);
 
   /// The bytes of a sampler with this many pages.
-  static Index measure(const Model& model, const EngineSettings& settings, Index pages);
+  static Index measure(const Model& model, const EngineSettings& settings, const CacheDemand& demand,
+                       Index pages);
   /// The most rows in a decode step, with their drafts.
   static int decode_rows(const EngineSettings& settings);
   /// Takes the room of a new plan.
-  void limit_cache(Index tokens) { most_pages_ = tokens / kPageTokens; }
+  void limit_cache(Index tokens, const CacheDemand& demand);
 
   /// Tokens from `size` on are padding, and are never drawn; `end_tokens` join the model's own.
   void set_vocabulary(int size, const Tokens& end_tokens);
@@ -71,7 +73,9 @@ class Sampler final : public RolloutSource {
   void allocate(Index pages);
   void take_shared_memory();
   void add_drafts(const Schedule& schedule);
+  void make_copies(const Schedule& schedule);
   void run(const Schedule& schedule);
+  void update_states(const Batch& batch, const std::vector<bool>& is_accepted);
   void store_routes(const Schedule& schedule);
   void keep_routes(Sequence& sequence) const;
   /// Returns whether the sequence goes on.
@@ -82,6 +86,7 @@ class Sampler final : public RolloutSource {
   const Weights& weights_;
   EngineSettings settings_;
   Index most_pages_;
+  CacheDemand demand_;
   Index drawable_;
   Tokens end_tokens_;
   TokenTexts token_texts_;

@@ -14,9 +14,15 @@ struct PageCopy {
   int tokens;
 };
 
+struct StateCopy {
+  Page from;
+  Page to;
+};
+
 /// One step's work.
 struct Schedule {
-  std::vector<PageCopy> copies;  ///< To be made first, in order.
+  std::vector<PageCopy> copies;         ///< To be made first, in order.
+  std::vector<StateCopy> state_copies;  ///< Likewise.
   Batch batch;
   std::vector<Sequence*> drawing;  ///< The sequence that draws from each of the batch's head rows.
 
@@ -29,6 +35,11 @@ struct Schedule {
 
 /// Decides what each step computes, oldest sequence first, and who holds which pages. It never touches a
 /// tensor. When pages run out the youngest sequence gives up its own, so the oldest always finishes.
+///
+/// If the model has states, a running sequence also holds one, which is shared and copied as a page is. A
+/// prefix hit then needs the state at its end, so states are left behind at the last page boundary of a
+/// prompt, where a prompt parts from earlier ones, and (while some are unused) at a response's latest
+/// boundary.
 class Scheduler {
  public:
   static constexpr int kMaxFollowers = 63;
@@ -38,6 +49,9 @@ class Scheduler {
     int sequences = 0;  ///< In one step. A step has at most `sequences + kMaxFollowers` head rows.
     int rows = 0;
     bool prefix_cache = true;
+    int states = 0;
+    int ring_pages = 0;  ///< As in `CacheLayout`, as is the next.
+    int span_rows = 0;
   };
 
   struct Counters {
@@ -76,13 +90,18 @@ class Scheduler {
   const Limits& limits() const { return limits_; }
   const Counters& counters() const { return counters_; }
   const PagePool& pool() const { return pool_; }
+  const PagePool& states() const { return states_; }
 
  private:
   using Place = std::list<Sequence>::iterator;
 
   bool has_room() const;
   bool make_writable(Sequence& sequence);
+  bool make_state_writable(Sequence& sequence);
   bool admit(Sequence& sequence);
+  Page share_prefix(Sequence& sequence);
+  int end_of_span(const Sequence& sequence) const;
+  void remember_state(Sequence& sequence);
   void place(Place sequence);
   void remember_pages(Sequence& sequence);
   void release_pages(Sequence& sequence);
@@ -90,6 +109,7 @@ class Scheduler {
 
   Limits limits_;
   PagePool pool_;
+  PagePool states_;
   Version version_ = 0;
   std::list<Sequence> running_;  ///< Those that hold pages.
   std::list<Sequence> waiting_;

@@ -32,9 +32,12 @@ struct Sequence {
 
   // The rest is a cache, which the scheduler may drop and rebuild from the tokens.
   std::vector<Page> pages{};
-  int computed = 0;             ///< Leading tokens whose keys and values are in `pages`.
-  int remembered = 0;           ///< Leading pages that have been offered to the prefix cache.
-  PrefixId prefix = 0;          ///< Their tokens.
+  Page state = -1;            ///< What it keeps besides them, after `computed` tokens; -1 for nothing.
+  int fork = 0;               ///< Where it parts from a cached prefix that had no state; later ones may too.
+  PrefixId latest_saved = 0;  ///< The prefix of the latest state that it left behind while decoding.
+  int computed = 0;           ///< Leading tokens whose keys and values are in `pages`.
+  int remembered = 0;         ///< Leading pages that have been offered to the prefix cache.
+  PrefixId prefix = 0;        ///< Their tokens.
   Version context_version = 0;  ///< The oldest weights behind any of `pages`.
   int routed =
       0;  ///< Leading tokens whose routes in `pages` have been taken into the rollout, or held to it.

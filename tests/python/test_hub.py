@@ -6,6 +6,7 @@ import huggingface_hub.constants
 import pytest
 
 from halfbyte._data import DataSettings, load_dataset
+from halfbyte._demo.model import CONFIG
 from halfbyte._errors import InputError
 from halfbyte._hub import base_of, resolve_model, resolve_model_or_adapter
 
@@ -72,6 +73,17 @@ def test_an_adapter_is_downloaded_whole_and_names_its_base(repository):
     folder = resolve_model_or_adapter("owner/adapter")
     assert {path.name for path in folder.iterdir()} == set(wanted)
     assert base_of(folder) == "owner/base@v2"
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [({"model_type": "qwen4"}, "qwen4"), ({"quantization_config": {"quant_method": "awq"}}, "awq")],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(repository, tmp_path, changes, name):
+    repository.update({"config.json": json.dumps(CONFIG | changes), "model.safetensors": ""})
+    with pytest.raises(InputError, match=f"owner/model/config.json.*{name}"):
+        resolve_model("owner/model")
+    assert not (tmp_path / "model.safetensors").exists()
 
 
 def test_a_model_without_safetensors_is_refused(repository):

@@ -14,6 +14,7 @@ from halfbyte._errors import InputError
 from halfbyte._hub import base_of, resolve_model_or_adapter
 from halfbyte._model import ModelFiles
 from halfbyte._plan import describe_shrinking
+from halfbyte._text import text_config
 
 Row = dict[str, Any]
 
@@ -67,12 +68,13 @@ class BenchModel:
                 shape = dict(json.loads(path.read_bytes()))
             except (OSError, TypeError, ValueError, RecursionError) as error:
                 raise InputError(f"{path} is not a model's config: {error}") from None
-        own = shape.get("num_hidden_layers")
+        text = shape["text_config"] if isinstance(shape.get("text_config"), dict) else shape
+        own = text.get("num_hidden_layers")
         layers = self.layers or (min(default_layers, own) if default_layers and isinstance(own, int) else own)
         if layers != own:
-            shape["num_hidden_layers"] = layers
-            shape.pop("layer_types", None)
-            shape["mlp_only_layers"] = [i for i in shape.get("mlp_only_layers") or () if i < layers]
+            text["num_hidden_layers"] = layers
+            text.pop("layer_types", None)
+            text["mlp_only_layers"] = [i for i in text.get("mlp_only_layers") or () if i < layers]
         return shape
 
     def open(
@@ -120,7 +122,7 @@ def heading(model: BenchModel, shape: Mapping[str, Any], engine: _core.Engine) -
     return {
         "device": engine.device,
         "model": model.name,
-        "layers": shape["num_hidden_layers"],
+        "layers": text_config(shape)["num_hidden_layers"],
         "recipe": recipe["preset"],
         **({"quantized": describe_shrinking(recipe)} if is_shrunk else {}),
         **({"lora": rank} if rank else {}),

@@ -57,7 +57,7 @@ def command(
     completions = [
         {
             "prompt": asked.rows[index // samples].prompt,
-            "text": files.decode(rollout.response),
+            "text": files.decode_reply(rollout.response),
             "tokens": rollout.response,
             "logprobs": rollout.log_probs.tolist(),
             "truncated": rollout.truncated,

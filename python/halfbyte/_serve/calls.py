@@ -5,6 +5,7 @@ import secrets
 import string
 from typing import Any
 
+from halfbyte._text import harmony
 from halfbyte._text.answers import split_reasoning
 from halfbyte._text.tool_calls import CallSyntax, Schemas, ToolCall
 
@@ -38,6 +39,24 @@ class CallFinder:
         fresh = (reasoning + content)[self._sent :]
         self._sent += len(fresh)
         return fresh, [_in_openais_form(call) for call in calls[: self._most_calls]]
+
+
+class HarmonyFinder:
+    """The same for gpt-oss, whose reasoning is on a channel of its own and is left out."""
+
+    def __init__(self, most_calls: int | None) -> None:
+        self._most_calls = most_calls
+        self._text = ""
+        self._sent = 0
+
+    def take(self, text: str, is_last: bool) -> tuple[str, list[dict[str, Any]]]:
+        self._text += text
+        content, calls = harmony.certain_content(self._text), list[ToolCall]()
+        if is_last:
+            _, _, content, calls = harmony.read_reply(self._text)
+        fresh = content[self._sent :]
+        self._sent += len(fresh)
+        return fresh, [_in_openais_form(call) for call in calls if not call.error][: self._most_calls]
 
 
 def _in_openais_form(call: ToolCall) -> dict[str, Any]:

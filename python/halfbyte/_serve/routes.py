@@ -18,7 +18,7 @@ from halfbyte._model import ModelFiles
 from halfbyte._serve import metrics
 from halfbyte._serve.bodies import ChatBody, CompletionBody, WeightsBody, parse, read_bytes
 from halfbyte._serve.bridge import Bridge
-from halfbyte._serve.calls import CallFinder
+from halfbyte._serve.calls import CallFinder, HarmonyFinder
 from halfbyte._serve.choices import Choice, Decode
 from halfbyte._serve.errors import ApiError, json_response
 from halfbyte._serve.gate import Gate
@@ -119,9 +119,12 @@ class Routes:
         body.max_tokens = body.max_completion_tokens or body.max_tokens
         prompt = encode_chat(body, self._files, self._config.data)
         top = body.top_logprobs if body.logprobs else None
-        finders = []
-        if body.tools and body.tool_choice == "auto":
-            opened, most = self._reader.open_reasoning(prompt), None if body.parallel_tool_calls else 1
+        finders: list[CallFinder | HarmonyFinder] = []
+        may_call, most = body.tools and body.tool_choice == "auto", None if body.parallel_tool_calls else 1
+        if self._reader.is_harmony:
+            finders = [HarmonyFinder(most if may_call else 0) for _ in range(body.n)]
+        elif body.tools and may_call:
+            opened = self._reader.open_reasoning(prompt)
             finders = [CallFinder(self._reader.syntax, body.tools, opened, most) for _ in range(body.n)]
         name = self._options.name
         return ChatShape(body, name, [prompt], top, self._spell, body.prompt_logprobs, call_finders=finders)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from halfbyte import _core
 from halfbyte._serve.bodies import SamplingBody
-from halfbyte._serve.calls import CallFinder
+from halfbyte._serve.calls import CallFinder, HarmonyFinder
 from halfbyte._serve.choices import Delta
 
 Json = dict[str, Any]
@@ -166,8 +166,8 @@ class ChatShape(Shape):
     prefix = "chatcmpl"
     objects = ("chat.completion", "chat.completion.chunk")
 
-    call_finders: list[CallFinder] = field(default_factory=list)
-    """One for each sample, if the model may call tools."""
+    call_finders: list[CallFinder | HarmonyFinder] = field(default_factory=list)
+    """One for each sample, if the model may call tools or writes Harmony."""
 
     _has_replied: bool = False
 

@@ -12,6 +12,7 @@ from halfbyte._config.files import to_toml
 from halfbyte._config.layers import Layer, build_config, merge
 from halfbyte._errors import InputError
 from halfbyte._records import with_counts
+from halfbyte._text import text_config
 
 _DEFAULTS = {"sampling.max_tokens": 8192}
 _WORKERS = ("samplers", "trainers")
@@ -62,7 +63,7 @@ class Study:
         totals = outcome.totals
         return {
             "model": self.name,
-            "layers": self.shape["num_hidden_layers"],
+            "layers": text_config(self.shape)["num_hidden_layers"],
             "recipe": self.config.native["recipe"]["preset"],
             "max_staleness": self.config.native["rl"]["max_staleness"],
             "sync_every": self.config.native["rl"]["sync_every"],

@@ -1,6 +1,6 @@
 """Text: decoding files, tokenizers, chat templates and final answers."""
 
-from halfbyte._text.files import open_text, optional_json_object, read_json_object, read_text
+from halfbyte._text.files import open_text, optional_json_object, read_json_object, read_text, text_config
 from halfbyte._text.prompts import Message, Prompt, PromptTooLong
 from halfbyte._text.tokenizer import Tokenizer
 from halfbyte._text.tokenizer_files import TOKENIZER_FILES
@@ -15,4 +15,5 @@ __all__ = [
     "optional_json_object",
     "read_json_object",
     "read_text",
+    "text_config",
 ]

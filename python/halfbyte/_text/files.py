@@ -7,7 +7,7 @@ import json
 import lzma
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -67,6 +67,13 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold one JSON object; mend it or download it again")
     return value
+
+
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's config.json, with its language model's fields where a multimodal one lacks them."""
+    nested = config.get("text_config")
+    own = {key: value for key, value in config.items() if value is not None}
+    return nested | own if isinstance(nested, dict) else dict(config)
 
 
 def optional_json_object(path: Path) -> dict[str, Any]:

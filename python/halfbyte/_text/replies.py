@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from halfbyte._errors import InputError
+from halfbyte._text import harmony
 from halfbyte._text.answers import REASONING_MARKS, Response, split_reasoning
 from halfbyte._text.tokenizer import Tokenizer
 from halfbyte._text.tool_calls import MARKERS, SYNTAXES, CallSyntax, Schemas, ToolCall
@@ -46,7 +47,8 @@ class ReplyReader:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         self._special = tokenizer.special_tokens if tokenizer else {}
-        marks = {*itertools.chain(*REASONING_MARKS), *MARKERS}
+        self.is_harmony = {"<|channel|>", "<|message|>"} <= {*self._special.values()}
+        marks = {*harmony.MARKS} if self.is_harmony else {*itertools.chain(*REASONING_MARKS), *MARKERS}
         self.special_marks = frozenset(token for token, text in self._special.items() if text in marks)
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -55,6 +57,8 @@ class ReplyReader:
 
     def open_reasoning(self, context: Sequence[int]) -> str:
         """The mark with which the tokens before a reply have opened its reasoning, or ""."""
+        if self.is_harmony:
+            return ""
         tail = context[-_LONGEST_OPENING:]
         opening = [*itertools.takewhile(self._has_text, reversed(tail))][::-1]
         text, is_own_turn = self.decode(opening), len(opening) < len(tail) - 1  # A BOS starts no turn.
@@ -67,6 +71,11 @@ class ReplyReader:
 
     def response(self, tokens: Sequence[int], opened: str) -> str:
         """The text for a reward. `opened` is what `open_reasoning` gave."""
+        if self.is_harmony:
+            reply = harmony.read_reply(self.decode(tokens))
+            return Response(
+                reply.answer, f"<think>{reply.reasoning}</think>{reply.answer}" if reply.reasoning else ""
+            )
         text = self._plain(tokens)
         if not opened and self.special_marks.isdisjoint(tokens):
             return text
@@ -74,9 +83,17 @@ class ReplyReader:
 
     def parse(self, tokens: Sequence[int], opened: str, schemas: Schemas) -> ParsedReply:
         """A call within the reasoning is only a thought."""
+        if self.is_harmony:
+            reply = harmony.read_reply(self.decode(tokens))
+            return ParsedReply(reply.reasoning, reply.content, reply.calls)
         reasoning, rest = split_reasoning(opened + self.decode(tokens))
         content, calls = self.syntax.split(rest, schemas)
         return ParsedReply(reasoning.strip(), content.strip() if calls or reasoning else content, calls)
+
+    def check_calls(self) -> None:
+        """Refuses a model whose tool calls cannot be read."""
+        if not self.is_harmony:
+            self.syntax  # noqa: B018
 
     @cached_property
     def syntax(self) -> CallSyntax:
@@ -97,7 +114,8 @@ class ReplyReader:
                 return syntax
         raise InputError(
             "the model's chat template writes tool calls in a syntax that Halfbyte does not read; it reads "
-            "those of Qwen, Llama 3, Granite and Mistral. An environment with `step` can read any other"
+            "those of Qwen, Llama 3, Granite, Mistral and gpt-oss. An environment with `step` can read any "
+            "other"
         )
 
     def _has_text(self, token: int) -> bool:

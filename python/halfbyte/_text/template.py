@@ -14,6 +14,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from halfbyte._errors import InputError
+from halfbyte._text.harmony import CALL_END
 from halfbyte._text.prompts import ROLES
 
 # Stands for text whose place in the rendered chat we need to find.
@@ -44,8 +45,20 @@ class ChatTemplate:
         Cutting at a mark, rather than subtracting one rendering from another, also works for templates
         that rewrite earlier turns, as Qwen3's does when it drops their reasoning.
         """
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}, *messages]
-        return self._around_mark(self._render(chat, arguments, add_generation_prompt=True))[1]
+        reply: dict[str, Any] = {"role": "assistant", "content": _MARK}
+        # In Harmony a tool's message needs a call before it, which gives it its name.
+        is_call = (
+            bool(messages)
+            and messages[0]["role"] == "tool"
+            and any(CALL_END in s for s in self._sources.values())
+        )
+        if is_call:
+            reply["tool_calls"] = [
+                {"function": {"name": messages[0].get("name", "unknown"), "arguments": {}}}
+            ]
+        chat = [{"role": "user", "content": "?"}, reply, *messages]
+        after = self._around_mark(self._render(chat, arguments, add_generation_prompt=True))[1]
+        return "".join(after.partition(CALL_END)[1:]) if is_call else after
 
     def last_reply(self, chat: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> tuple[str, str]:
         """The text that the model would be given for the turn that ends `chat`, and all that follows it."""

@@ -17,7 +17,7 @@ from halfbyte._errors import InputError
 from halfbyte._hub import base_of, resolve_model, resolve_model_or_adapter
 from halfbyte._model import ModelFiles
 from halfbyte._rewards import Grade
-from halfbyte._text import Tokenizer, read_json_object
+from halfbyte._text import Tokenizer, read_json_object, text_config
 from halfbyte._training.evaluation import sample_all
 from halfbyte._training.exchange import Exchange, Group, curriculum_of
 from halfbyte._training.inputs import Inputs, check_prompts
@@ -142,7 +142,8 @@ class Distillation(Supervised):
             difference = f"the {'student' if teacher else 'teacher'} has no tokenizer.json"
         else:
             sizes = [
-                read_json_object(f / "config.json").get("vocab_size") for f in (student.folder, self._teacher)
+                text_config(read_json_object(f / "config.json")).get("vocab_size")
+                for f in (student.folder, self._teacher)
             ]
             if sizes[0] == sizes[1]:
                 return

@@ -71,7 +71,7 @@ class EnvironmentJudge:
                         "tools reach the model through its chat template; unset data.use_chat_template"
                     )
                 if self._source.all_schemas:
-                    self._stage.reader.syntax  # noqa: B018  Refuses a model that cannot call tools.
+                    self._stage.reader.check_calls()
                 if config.tools.environment_factory:
                     beside_environments = loop, self._source.runners[0]
             else:

@@ -12,8 +12,9 @@ function(halfbyte_kernel_family name)
     kernels/linear.cpp kernels/linear_backward.cpp kernels/nvfp4_product.cpp kernels/optimizer.cpp
     kernels/backward_operands.cpp kernels/decoding_product.cpp
     kernels/pack.cpp kernels/product.cpp kernels/quantize.cpp kernels/rotate.cpp kernels/route.cpp
-    kernels/rows.cpp kernels/swiglu.cpp kernels/table.cpp kernels/calibration.cpp kernels/tile_product.cpp kernels/low_rank.cpp)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10 CXX_VISIBILITY_PRESET hidden)
+    kernels/rows.cpp kernels/swiglu.cpp kernels/table.cpp kernels/calibration.cpp kernels/tile_product.cpp
+    kernels/low_rank.cpp kernels/convolve.cpp kernels/delta_rule.cpp kernels/gate_heads.cpp)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12 CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(${target} PRIVATE HB_FAMILY=${name} HB_SIMD_HEADER="backend/cpu/simd/${name}.h")
   target_compile_options(${target} PRIVATE ${ARGN})
   target_sources(halfbyte_cpu INTERFACE $<TARGET_OBJECTS:${target}>)

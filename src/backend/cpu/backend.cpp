@@ -117,7 +117,13 @@ class CpuBackend final : public Backend {
   }
 
   StagedBatch stage(const Batch& batch, const AttentionShape& shape) override {
-    return staging_.stage(batch, shape);
+    StagedBatch staged = staging_.stage(batch, shape.without_window());
+    if (shape.window > 0) {
+      const StagedBatch windowed = window_staging_.stage(batch.for_window(), shape);
+      staged.window_slots = windowed.slots;
+      staged.window_schedule = windowed.schedule;
+    }
+    return staged;
   }
 
 #define HB_DEFINE(Op) \
@@ -139,6 +145,7 @@ class CpuBackend final : public Backend {
   const Kernels& kernels_;
   bool poison_;
   Staging staging_;
+  Staging window_staging_;
   Workers workers_;
 };
 

@@ -29,7 +29,7 @@ StagedBatch Staging::stage(const Batch& batch, const AttentionShape& shape) {
     for (std::int32_t position = span.start; position < span.start + span.rows; ++position) {
       positions_.push_back(position);
       slots_.push_back(slot_of(span, batch.pages.data(), position));
-      pairs += position + 1;
+      pairs += position + 1 - shape.first_seen(position);
     }
     for (std::int32_t offset = 0; offset < span.rows; offset += most) {
       pieces_.push_back({index, offset, std::min(most, span.rows - offset)});

@@ -26,6 +26,10 @@ struct AttentionSchedule {
   Index pairs = 0;  ///< Of a query and a key that it sees, for one head.
 };
 
+HB_INLINE const AttentionSchedule& schedule_of(const StagedBatch& batch) {
+  return *static_cast<const AttentionSchedule*>(batch.schedule);
+}
+
 /// The tokens in a piece: enough to repay fetching the keys, and few enough that their scores stay in cache.
 HB_INLINE int piece_tokens(const AttentionShape& shape) {
   const int tokens = 96 / (shape.heads / shape.kv_heads);

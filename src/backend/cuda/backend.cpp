@@ -24,6 +24,7 @@ class CudaBackend final : public Backend {
   ~CudaBackend() override {
     forget_graphs();
     cudaFree(staging_.data);
+    cudaFree(window_staging_.data);
   }
 
   bool is_gpu() const override { return true; }
@@ -72,10 +73,12 @@ class CudaBackend final : public Backend {
   void synchronize() override { check(cudaStreamSynchronize(context_.stream()), "finish its work"); }
 
   StagedBatch stage(const Batch& batch, const AttentionShape& shape) override {
-    const std::span<const std::byte> image = stager_.prepare(batch, shape, context_.is_hopper());
-    void* device = context_.reserve(staging_, std::ssize(image));
-    const StagedBatch staged = stager_.bind(device);
-    upload(device, image.data(), std::ssize(image));
+    StagedBatch staged = stage(stager_, staging_, batch, shape.without_window());
+    if (shape.window > 0) {
+      const StagedBatch windowed = stage(window_stager_, window_staging_, batch.for_window(), shape);
+      staged.window_slots = windowed.slots;
+      staged.window_schedule = windowed.schedule;
+    }
     context_.scratch(schedule_of(staged).decode_scratch_bytes(shape));  // A replay cannot grow it.
     return staged;
   }
@@ -103,6 +106,14 @@ class CudaBackend final : public Backend {
 #undef HB_DEFINE
 
  private:
+  StagedBatch stage(Stager& stager, Workspace& space, const Batch& batch, const AttentionShape& shape) {
+    const std::span<const std::byte> image = stager.prepare(batch, shape, context_.is_hopper());
+    void* device = context_.reserve(space, std::ssize(image));
+    const StagedBatch staged = stager.bind(device);
+    upload(device, image.data(), std::ssize(image));
+    return staged;
+  }
+
   /// Null if the GPU has no room for another graph.
   cudaGraphExec_t capture(const std::function<void()>& work) {
     cudaGraph_t graph = nullptr;
@@ -136,6 +147,8 @@ class CudaBackend final : public Backend {
   std::unordered_map<void*, std::unique_ptr<HostMemory>> on_host_;
   Stager stager_;
   Workspace staging_;
+  Stager window_stager_;
+  Workspace window_staging_;
   std::unordered_map<std::uint64_t, cudaGraphExec_t> graphs_;
   std::uint64_t graph_epoch_ = 0;
 };

@@ -24,7 +24,7 @@ __global__ void add_norm_kernel(const __grid_constant__ AddNorm op) {
   produce_row(op.y, op.quantized, cols, [&](int piece, int col) {
     const Eight sum = Eight::from(row_cache()[piece]);
     const Eight weight = Eight::load(op.weight.row<float>() + col);
-    return Eight::of([&](int i) { return sum[i] * inverse * weight[i]; });
+    return Eight::of([&](int i) { return sum[i] * inverse * (weight[i] + op.weight_offset); });
   });
 }
 
@@ -45,7 +45,7 @@ __global__ void norm_backward_kernel(const __grid_constant__ NormBackward op, Te
       const Eight weight = Eight::load(op.weight.row<float>() + col);
       d_y.store(cached_d_y + col);
       squares = x.dot(x, squares);
-      along = x.dot(Eight::of([&](int i) { return d_y[i] * weight[i]; }), along);
+      along = x.dot(Eight::of([&](int i) { return d_y[i] * (weight[i] + op.weight_offset); }), along);
     });
     const float inverse = 1.0F / sqrtf(block_reduce(squares, Add{}) / static_cast<float>(cols) + op.epsilon);
     const float pull = block_reduce(along, Add{}) * inverse * inverse / static_cast<float>(cols);
@@ -56,7 +56,7 @@ __global__ void norm_backward_kernel(const __grid_constant__ NormBackward op, Te
       const Eight d_sum = Eight::load(op.d_sum.row<Bf16>(token) + col);
       const Eight so_far = Eight::load(share + col);
       Eight::of([&](int i) {
-        return d_sum[i] + (d_y[i] * weight[i] - x[i] * pull) * inverse;
+        return d_sum[i] + (d_y[i] * (weight[i] + op.weight_offset) - x[i] * pull) * inverse;
       }).store(op.d_sum.row<Bf16>(token) + col);
       Eight::of([&](int i) { return fmaf(d_y[i], x[i] * inverse, so_far[i]); }).store(share + col);
     });

@@ -16,6 +16,10 @@ void add_column_sums(Context& context, const Tensor& x, float* total);
 /// amax[i] = the largest magnitude in rows [i * rows_each, (i + 1) * rows_each) of `x` (F32 or BF16).
 void find_amax(Context& context, const Tensor& x, Index rows_each, float* amax);
 
+/// For gated, partly rotated or wide heads, or norms with an offset. It has no INT8.
+void rotate_any(Context& context, const RotateAndStore& op);
+void rotate_any(Context& context, const RotateBackward& op);
+
 /// Decodes quantized weights into a BF16 `Matrix` of the same shape.
 void widen_weights(Context& context, const Matrix& from, const Matrix& to);
 

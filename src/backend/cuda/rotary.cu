@@ -10,7 +10,7 @@ namespace halfbyte::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kHeadLanes = kMaxHeadDim / 2 / Eight::kSize;
+constexpr int kHeadLanes = kNarrowHeadDim / 2 / Eight::kSize;
 
 __global__ void embed_kernel(const __grid_constant__ Embed op) {
   const Index row = blockIdx.x;
@@ -148,7 +148,7 @@ __global__ void rotate_kernel(const __grid_constant__ RotateAndStore op) {
 /// a row of `shares`.
 __global__ void rotate_backward_kernel(const __grid_constant__ RotateBackward op, int first_head, int heads,
                                        const float* norm, Tensor shares) {
-  __shared__ __align__(16) float of_head[kThreads / kHeadLanes][kMaxHeadDim];
+  __shared__ __align__(16) float of_head[kThreads / kHeadLanes][kNarrowHeadDim];
   await_inputs();
   const RotateAndStore& forward = op.forward;
   const int half = forward.batch.shape.head_dim / 2;
@@ -187,9 +187,15 @@ __global__ void copy_page_kernel(CopyPage op) {
     return reinterpret_cast<uint4*>(store + (blockIdx.x * op.kv.slots + Index{index} * kPageTokens) *
                                                 op.kv.row_bytes());
   };
-  const Index tokens = op.kv.dtype == DType::kU8 ? kPageTokens : op.tokens;  // An `Int8Page` has no rows.
+  const Index tokens =
+      op.kv.dtype == DType::kU8 ? round_up(op.tokens, kPageTokens) : op.tokens;  // An `Int8Page` has no rows.
   for (int piece = threadIdx.x; piece < tokens * op.kv.row_bytes() / 16; piece += blockDim.x)
     page(op.to)[piece] = page(op.from)[piece];
+}
+
+bool is_plain(const RotateAndStore& op) {
+  const int dim = op.batch.shape.head_dim;
+  return dim <= kNarrowHeadDim && op.rotary.cols == dim && !op.has_gates && op.norm_offset == 0;
 }
 
 }  // namespace
@@ -204,6 +210,7 @@ void enqueue(Context& context, const RotaryFactors& op) {
 }
 
 void enqueue(Context& context, const RotateAndStore& op) {
+  if (!is_plain(op)) return rotate_any(context, op);
   const AttentionShape& shape = op.batch.shape;
   const int lanes = (shape.heads + 2 * shape.kv_heads) * kHeadLanes;
   context.launch(op.kv.is_int8 ? rotate_kernel<true> : rotate_kernel<false>,
@@ -211,6 +218,7 @@ void enqueue(Context& context, const RotateAndStore& op) {
 }
 
 void enqueue(Context& context, const RotateBackward& op) {
+  if (!is_plain(op.forward)) return rotate_any(context, op);
   const AttentionShape& shape = op.forward.batch.shape;
   const auto run = [&](int first_head, int heads, const Tensor& norm, const Tensor& d_norm) {
     const Index blocks =

@@ -8,7 +8,9 @@ namespace {
 ModelSpec read_llama(const ConfigFields& fields) {
   ModelSpec spec = read_decoder(fields, {});
   read_attention_bias(fields, spec);
-  refuse_windowed_layers(fields);
+  for (const Json& type : fields.has("layer_types") ? fields.at("layer_types") : Json::array()) {
+    if (type != kFullAttention) fields.reject("layer_types", "this family has only full attention");
+  }
   return spec;
 }
 

@@ -7,7 +7,12 @@ namespace {
 
 ModelSpec read_mistral(const ConfigFields& fields) {
   ModelSpec spec = read_decoder(fields, {.kv_heads = 8, .max_positions = 131072});
-  keep_within_window(fields, 4096, spec);
+  // transformers takes a config with "layer_types" for Ministral's.
+  const auto all = [](int /*layer*/) { return true; };
+  read_window(fields, 4096,
+              fields.has("layer_types") ? read_layer_types(fields, spec, kSlidingAttention, all)
+                                        : std::vector<bool>(),
+              spec);
   return spec;
 }
 

@@ -8,7 +8,7 @@ namespace {
 ModelSpec read_mixtral(const ConfigFields& fields) {
   ModelSpec spec =
       read_decoder(fields, {.kv_heads = 8, .max_positions = 131072, .norm_epsilon = 1e-5, .rope_theta = 1e6});
-  keep_within_window(fields, 0, spec);
+  read_window(fields, 0, {}, spec);
   for (LayerSpec& layer : spec.layers) {
     layer.mlp = read_experts(fields, "intermediate_size");
     layer.mlp.renormalize = true;

@@ -8,20 +8,25 @@ namespace halfbyte {
 namespace {
 
 constexpr int kQwenPositions = 32768;
+constexpr int kQwenWindow = 4096;
 
-/// A sliding window is accepted only where it can never hide a key. `applies` is whether a layer has it.
-void refuse_window(const ConfigFields& fields, const ModelSpec& spec, bool applies) {
-  const bool enabled = fields.flag("use_sliding_window", false) && !fields.is_null("sliding_window");
-  if (enabled && fields.integer("sliding_window", 0, 1 << 30, 4096) >= spec.max_positions) return;
-  refuse_windowed_layers(fields);
-  if (enabled && applies)
-    fields.reject("use_sliding_window", "attention with a \"sliding_window\" is not supported");
+bool uses_window(const ConfigFields& fields) {
+  return fields.flag("use_sliding_window", false) && !fields.is_null("sliding_window");
 }
 
-void refuse_dense_window(const ConfigFields& fields, const ModelSpec& spec) {
-  refuse_window(
-      fields, spec,
-      !fields.has("layer_types") && fields.integer("max_window_layers", 0, kMaxLayers, 28) < spec.depth());
+/// Without "layer_types", `slides` says which layers have the window, given "max_window_layers".
+void read_qwen_window(const ConfigFields& fields, bool (*slides)(int layer, int bound), ModelSpec& spec) {
+  const bool is_used = uses_window(fields);
+  const std::vector<bool> slide = read_layer_types(fields, spec, kSlidingAttention, [&](int layer) {
+    return is_used && slides(layer, fields.integer("max_window_layers", 0, kMaxLayers, 28));
+  });
+  if (is_used) return read_window(fields, kQwenWindow, slide, spec);
+  require(std::ranges::count(slide, true) == 0, fields.origin(), ": \"layer_types\" has \"",
+          kSlidingAttention, "\", which needs \"use_sliding_window\" and a \"sliding_window\"");
+}
+
+void read_dense_window(const ConfigFields& fields, ModelSpec& spec) {
+  read_qwen_window(fields, [](int layer, int bound) { return layer >= bound; }, spec);
 }
 
 void add_experts(const ConfigFields& fields, bool has_shared_expert, ModelSpec& spec) {
@@ -39,14 +44,14 @@ void add_experts(const ConfigFields& fields, bool has_shared_expert, ModelSpec& 
 ModelSpec read_qwen2(const ConfigFields& fields) {
   ModelSpec spec = read_decoder(fields, {.kv_heads = 32, .max_positions = kQwenPositions});
   for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = true;
-  refuse_dense_window(fields, spec);
+  read_dense_window(fields, spec);
   return spec;
 }
 
 ModelSpec read_qwen2_moe(const ConfigFields& fields) {
   ModelSpec spec = read_decoder(fields, {.kv_heads = 16, .max_positions = kQwenPositions});
   for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = fields.flag("qkv_bias", true);
-  refuse_window(fields, spec, !fields.has("layer_types"));
+  read_qwen_window(fields, [](int layer, int bound) { return layer % 2 == 0 && layer < bound; }, spec);
   add_experts(fields, true, spec);
   return spec;
 }
@@ -60,13 +65,15 @@ ModelSpec read_qwen3_decoder(const ConfigFields& fields, int kv_heads, int head_
 
 ModelSpec read_qwen3(const ConfigFields& fields) {
   ModelSpec spec = read_qwen3_decoder(fields, 32, 128);
-  refuse_dense_window(fields, spec);
+  read_dense_window(fields, spec);
   return spec;
 }
 
 ModelSpec read_qwen3_moe(const ConfigFields& fields) {
   ModelSpec spec = read_qwen3_decoder(fields, 4, 0);
-  refuse_window(fields, spec, true);  // transformers ignores this family's "layer_types".
+  // transformers gives this family's window to every layer, whatever their types.
+  read_layer_types(fields, spec, kSlidingAttention, [](int /*layer*/) { return false; });
+  if (uses_window(fields)) read_window(fields, kQwenWindow, {}, spec);
   add_experts(fields, false, spec);
   return spec;
 }

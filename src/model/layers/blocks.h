@@ -12,6 +12,12 @@ namespace halfbyte {
 Branch attention_forward(const Pass& pass, int layer, const Tensor& residual, const Branch& pending);
 void attention_backward(const BackwardPass& pass, int layer);
 
+// What those two do in a layer that has Gated DeltaNet instead.
+Branch delta_net_forward(const Pass& pass, int layer, const Tensor& residual, const Branch& pending);
+void delta_net_backward(const BackwardPass& pass, int layer);
+/// The layer's part of `accept_drafts`.
+void delta_net_accept(const Pass& pass, int layer);
+
 Branch mlp_forward(const Pass& pass, int layer, const Branch& pending);
 void mlp_backward(const BackwardPass& pass, int layer);
 

@@ -6,8 +6,10 @@ namespace {
 /// A gated MLP over `rows` rows: one matrix pair for all of them, or each row's expert's.
 class Mlp {
  public:
-  Mlp(const Pass& pass, const MlpIds& ids, const MlpActivations& buffers, Index rows, const RowMap& map)
-      : ids_(ids),
+  Mlp(const Pass& pass, const Gating& gating, const MlpIds& ids, const MlpActivations& buffers, Index rows,
+      const RowMap& map)
+      : gating_(gating),
+        ids_(ids),
         map_(map),
         rows_(rows),
         width_(pass.model.parameters[ids.down.weight].cols),
@@ -17,7 +19,7 @@ class Mlp {
 
   void forward(const Pass& pass, const LinearInput& x) const {
     pass.linear(ids_.gate_up, x, gate_up_, map_);
-    pass.produce(SwiGlu{.gate_up = gate_up_}, hidden_);
+    activate(pass);
     pass.linear(ids_.down, hidden_, output_, {.offsets = map_.offsets});
   }
 
@@ -25,13 +27,18 @@ class Mlp {
                 const Tensor& d_x, bool add_to_x) const {
     const Tensor d_hidden = corner(d.hidden, rows_, width_);
     const Tensor d_gate_up = corner(d.gate_up, rows_, 2 * width_);
-    if (pass.activations.sizes.keep == Keep::kOutputs) pass.produce(SwiGlu{.gate_up = gate_up_}, hidden_);
+    if (pass.activations.sizes.keep == Keep::kOutputs) activate(pass);
     pass.linear_backward(ids_.down, hidden_, d_y, d_hidden, {.offsets = map_.offsets});
-    pass.backend.run(SwiGluBackward{d_hidden, gate_up_, d_gate_up});
+    pass.backend.run(SwiGluBackward{d_hidden, gate_up_, d_gate_up, gating_});
     pass.linear_backward(ids_.gate_up, x, d_gate_up, d_x, map_, add_to_x);
   }
 
  private:
+  void activate(const Pass& pass) const {
+    pass.produce(SwiGlu{.gate_up = gate_up_, .gating = gating_}, hidden_);
+  }
+
+  Gating gating_;
   MlpIds ids_;
   RowMap map_;
   Index rows_;
@@ -53,14 +60,12 @@ struct MlpBlock {
         input(pass.fit(buffers.mlp_input, tokens, pass.model.config.hidden,
                        {ids.routed.gate_up, ids.direct.gate_up})) {}
 
-  Mlp direct() const { return {pass, ids.direct, buffers.direct, tokens, {}}; }
+  Mlp direct() const { return {pass, spec.mlp.gating, ids.direct, buffers.direct, tokens, {}}; }
 
   Mlp routed() const {
-    return {pass,
-            ids.routed,
-            buffers.routed,
-            sorted_rows,
-            {buffers.dispatch.tokens.top(sorted_rows), buffers.dispatch.offsets}};
+    return {pass,        spec.mlp.gating,
+            ids.routed,  buffers.routed,
+            sorted_rows, {buffers.dispatch.tokens.top(sorted_rows), buffers.dispatch.offsets}};
   }
 
   Tensor shared_weight() const {
@@ -80,9 +85,8 @@ struct MlpBlock {
   }
 
   /// Routing weights apply after the down projection, as in inference engines.
-  Branch branch() const {
+  Branch mixture() const {
     const Tensor direct_output = ids.direct ? buffers.direct.output.top(tokens) : Tensor{};
-    if (!ids.routed) return {.direct = direct_output, .multiplier = spec.residual_multiplier};
     return {buffers.routed.output.top(sorted_rows),
             buffers.dispatch.positions.top(tokens),
             buffers.route_weights.top(tokens),
@@ -103,7 +107,7 @@ struct MlpBlock {
 /// Returns the gradient of the block's normed input.
 Branch experts_backward(const BackwardPass& pass, const MlpBlock& block) {
   const LayerGradients& d = pass.d;
-  const Branch branch = block.branch();
+  const Branch branch = block.mixture();
   const Branch d_branch{.routed = d.routed.output.top(block.sorted_rows),
                         .weights = d.route_weights.top(block.tokens),
                         .direct = branch.direct ? d.direct.output.top(block.tokens) : Tensor{},
@@ -131,7 +135,8 @@ Branch mlp_forward(const Pass& pass, int layer, const Branch& pending) {
     block.routed().forward(pass, block.input);
   }
   if (block.ids.direct) block.direct().forward(pass, block.input);
-  return block.branch();
+  if (block.ids.routed) return block.mixture();
+  return pass.branch(block.spec, block.buffers.direct.output.top(block.tokens), block.ids.mlp_output_norm);
 }
 
 void mlp_backward(const BackwardPass& pass, int layer) {
@@ -142,8 +147,8 @@ void mlp_backward(const BackwardPass& pass, int layer) {
   if (block.ids.routed) {
     d_input = experts_backward(pass, block);
   } else {
-    block.direct().backward(pass, block.input, pass.d.direct, pass.d_branch(block.spec), pass.d_normed,
-                            false);
+    const Tensor d_output = pass.d_branch(block.spec, block.buffers.direct.output, block.ids.mlp_output_norm);
+    block.direct().backward(pass, block.input, pass.d.direct, d_output, pass.d_normed, false);
   }
   pass.norm_backward(d_input, block.buffers.middle, block.ids.mlp_norm);
 }

@@ -198,8 +198,7 @@ void Audit::plan_recipes() {
     all.insert(all.end(),
                {keeping(recipe_, {}), keeping(recipe_, report_.last), plainly_rounded(report_.recipe)});
     for (const KvFormat format : {KvFormat::kBf16, KvFormat::kInt8}) {
-      if (origin_.config.attention_shape().head_dim % int8::kBlock == 0)
-        all.emplace_back(given_).kv_format = format;
+      if (origin_.config.obstacle_to_int8().empty()) all.emplace_back(given_).kv_format = format;
     }
     return all;
   };

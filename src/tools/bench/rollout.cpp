@@ -123,7 +123,7 @@ Metrics decode(Engine& engine, int batch, int context, int steps) {
           {"tokens_checked", check_parity(engine, checked)},
           {"experts_hit", traffic.experts_hit.mean()},
           {"weight_bytes", traffic.weight_bytes.mean()},
-          {"kv_bytes", batch * mean_context * static_cast<double>(engine.model().cache.token_bytes())},
+          {"kv_bytes", batch * engine.model().cache.traffic(mean_context)},
           {"step_seconds", seconds},
           {"tokens_per_second", batch / seconds},
           {"prefill_tokens_per_second", batch * prompt_tokens / prefill_seconds}};

@@ -22,8 +22,7 @@ double training_flops(const Model& model, double sequences, double length) {
     weights += static_cast<double>(parameter.rows * parameter.cols) * parameter.active_experts *
                (parameter.is_trainable ? 3 : 2);
   }
-  return 2 * sequences * length *
-         (weights + 3 * length * config.attention_shape().query_width() * config.depth());
+  return 2 * sequences * length * (weights + 6 * config.attention_work(length / 2));
 }
 
 }  // namespace

@@ -82,7 +82,10 @@ Costs::Costs(const Scenario& scenario, const Model& model, const Placement& plac
   const Totals totals(model, card, placement.state, trainers_);
   const double layers = config.depth();
   const double row_traffic = layers * config.hidden * rates.row_traffic / rates.copy;
-  const double pair_flops = 4 * layers * config.attention_shape().query_width();
+  // A window's costs stop growing with the context. They are taken as linear up to the middle of a response.
+  const double context = scenario.setup.prompt_tokens + scenario.settings.sampling.max_tokens / 2.0;
+  const double pair_flops = 4 * config.attention_work(context) / context;
+  const double state_traffic = model.cache.traffic(0);
   const double forward_head = totals.head_flops / rates.forward;
 
   miss_ = totals.miss;
@@ -90,9 +93,9 @@ Costs::Costs(const Scenario& scenario, const Model& model, const Placement& plac
   read_experts_ = totals.expert_bytes / rates.copy;
   forward_row_ = totals.layer_flops_as_bf16 / rates.forward + row_traffic;
   forward_pair_ = pair_flops / rates.attention_forward;
-  context_token_ = static_cast<double>(model.cache.token_bytes()) / rates.kv;
+  context_token_ = (model.cache.traffic(context) - state_traffic) / context / rates.kv;
   for (int batch = 0; batch <= scenario.settings.engine.max_sequences; ++batch) {
-    decode_.push_back(read_weights(batch) + batch * (forward_row_ + forward_head));
+    decode_.push_back(read_weights(batch) + batch * (forward_row_ + forward_head + state_traffic / rates.kv));
   }
 
   // Later updates of a batch need its old log-probs, and a KL term needs the reference's.

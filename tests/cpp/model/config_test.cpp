@@ -21,6 +21,11 @@ TEST(ConfigTest, PublishedConfigsGiveTheirModelsSizes) {
   for (const auto& [name, billions] : {std::pair{"Qwen3-30B-A3B", 30.5},
                                        {"Qwen3-30B-A3B-FP8", 30.5},
                                        {"Qwen3-0.6B", 0.6},
+                                       {"Qwen3.5-27B", 26.9},
+                                       {"Qwen3.5-35B-A3B", 34.7},
+                                       {"Qwen3.6-35B-A3B-NVFP4", 34.7},
+                                       {"gemma-3-4b-it-FP8-dynamic", 3.9},
+                                       {"gpt-oss-20b", 20.9},
                                        {"Qwen1.5-MoE-A2.7B.finetune", 14.3}}) {
     Index size = 0;
     const ParameterTable table(read_model_config(configs / name));
@@ -43,11 +48,11 @@ TEST(ConfigTest, AWholeNumberMayBeWrittenAsAFloat) {
   EXPECT_TRUE(refuses("eos_token_id", [] { parse(R"(, "eos_token_id": 5.5)"); }));
 }
 
-TEST(ConfigTest, AcceptsASlidingWindowThatHidesNothing) {
-  EXPECT_NO_THROW(parse(R"(, "use_sliding_window": false, "sliding_window": 8)"));
-  EXPECT_NO_THROW(parse(R"(, "use_sliding_window": true, "sliding_window": 256)"));
-  EXPECT_TRUE(
-      refuses("sliding_window", [] { parse(R"(, "use_sliding_window": true, "sliding_window": 255)"); }));
+TEST(ConfigTest, AWindowThatHidesNothingIsNone) {
+  const auto window = [](const char* changes) { return parse(changes).attention_shape().window; };
+  EXPECT_EQ(window(R"(, "use_sliding_window": false, "sliding_window": 8)"), 0);
+  EXPECT_EQ(window(R"(, "use_sliding_window": true, "sliding_window": 256)"), 0);
+  EXPECT_EQ(window(R"(, "use_sliding_window": true, "sliding_window": 255)"), 255);
 }
 
 TEST(ConfigTest, APlanForAGpuRefusesAShapeThatItsKernelsCannotRun) {
@@ -57,7 +62,7 @@ TEST(ConfigTest, APlanForAGpuRefusesAShapeThatItsKernelsCannotRun) {
   };
   EXPECT_NO_THROW(plan("", true));
   for (const auto& [name, changes] :
-       {std::pair{"head_dim is 256", R"(, "head_dim": 256)"},
+       {std::pair{"head_dim is 272", R"(, "head_dim": 272)"},
         {"head_dim is 24", R"(, "head_dim": 24)"},
         {"hidden_size is 36", R"(, "hidden_size": 36, "head_dim": 16)"},
         {"number of experts is 600", R"(, "num_experts": 600)"},

@@ -13,6 +13,7 @@ struct Group {
 struct Scenario {
   AttentionShape shape;
   std::vector<Group> groups;
+  Values sinks{};
 };
 
 std::vector<Scenario> scenarios(const Device& device) {
@@ -23,9 +24,17 @@ std::vector<Scenario> scenarios(const Device& device) {
                             {{16, 2, 16}, {{129, {20}}, {5, {}}}},
                             {{2, 2, 80}, {{33, {70}}}},
                             {{4, 2, 64, 1.0F / 64}, {{33, {40}}}},
+                            {{4, 1, 256}, {{70, {3, 61}}, {9, {}}}},
+                            {{2, 2, 144, 0, 20}, {{90, {30, 2}}}},
+                            {{4, 2, 64, 0, 3}, {{66, {3}}}},
+                            {{8, 2, 64, 0, 40}, {{130, {5, 50}}, {7, {}}}, normal(1, 8, 1, 3)},
+                            {{2, 1, 128}, {{33, {40}}}, normal(1, 2, 1, 3)},
+                            {{1, 1, 16, 0, 200}, {{460, {70, 13}}}},
                             {{1, 1, 32}, {{500, {600, 13}}}}};
   if (device.is_gpu()) {
     all.push_back({{8, 1, 128}, {{520, {70}}}});
+    all.push_back({{2, 1, 256}, {{520, {70, 2}}}});
+    all.push_back({{2, 1, 256, 0, 130}, {{520, {70, 2}}}});
     all.push_back({{3, 1, 64}, {{1030, {3}}}});
   } else {
     all.push_back({{2, 1, 6}, {{21, {9, 2}}}});
@@ -89,12 +98,12 @@ TEST_P(AttentionTest, Packed) {
     Values expected;
     for (const DType output : {DType::kF32, DType::kBf16}) {
       const DType type = output == DType::kF32 ? device().activation_types().back() : output;
-      AttentionCase batch(device(), scenario.shape, type, tokens_of(scenario));
+      AttentionCase batch(device(), scenario.shape, type, tokens_of(scenario), scenario.sinks);
       const std::vector<Placed> placed = pack(batch, scenario);
       if (expected.rows == 0) {
         expected = Values(tokens_of(scenario), scenario.shape.query_width());
         for (const Placed& sequence : placed) {
-          const Values y = attention(sequence.qkv, scenario.shape);
+          const Values y = attention(sequence.qkv, scenario.shape, scenario.sinks);
           for (Index i = 0; i < y.rows; ++i) expected.paste(sequence.rows[i], 0, y.slice(i, 1));
         }
       }
@@ -111,12 +120,12 @@ TEST_P(AttentionTest, PagedHasThePackedBits) {
   for (const Scenario& scenario : scenarios(device())) {
     const Group& group = scenario.groups[0];
     const std::string name = name_of(scenario.shape);
-    AttentionCase packed(device(), scenario.shape, DType::kBf16, tokens_of(scenario));
+    AttentionCase packed(device(), scenario.shape, DType::kBf16, tokens_of(scenario), scenario.sinks);
     std::vector<Placed> placed = pack(packed, scenario);
     placed.resize(group.responses.size());
     const Values all = packed.run();
 
-    AttentionCase paged(device(), scenario.shape, DType::kBf16, Index{kPages} * kPageTokens);
+    AttentionCase paged(device(), scenario.shape, DType::kBf16, Index{kPages} * kPageTokens, scenario.sinks);
     Indices free_pages = permutation(kPages, 1);
     const auto grown = [&](Indices pages, Index positions) {
       for (; std::ssize(pages) < ceil_div(positions, kPageTokens); free_pages.pop_back())
@@ -208,24 +217,39 @@ TEST_P(AttentionTest, Backward) {
     const AttentionShape& shape = scenario.shape;
     const Index tokens = tokens_of(scenario);
     const DType type = shape.head_dim % 32 == 0 ? DType::kBf16 : device().activation_types().back();
-    AttentionCase batch(device(), shape, type, tokens);
+    AttentionCase batch(device(), shape, type, tokens, scenario.sinks);
     const std::vector<Placed> placed = pack(batch, scenario);
     batch.run(type);
     Values d_y = normal(tokens, shape.query_width(), 2);
     const AttentionBackward op{batch.op(), device().activation(type, d_y),
-                               device().activation(type, tokens, shape.qkv_width())};
+                               device().activation(type, tokens, shape.qkv_width()),
+                               batch.op().sinks ? device().table(DType::kF32, scenario.sinks) : Tensor{}};
     device().run(op);
 
+    constexpr double kNudge = 1e-4;
+    Values d_sinks = scenario.sinks;
     Values expected(tokens, shape.qkv_width());
     for (const Placed& sequence : placed) {
-      const Values d_qkv = attention_backward(sequence.qkv, shape, d_y.gather(sequence.rows));
+      const Values d_qkv = attention_backward(sequence.qkv, shape, d_y.gather(sequence.rows), scenario.sinks);
+      if (op.d_sinks) {
+        const Values change =
+            attention(sequence.qkv, shape, scenario.sinks + Values(1, shape.heads, kNudge)) +
+            attention(sequence.qkv, shape, scenario.sinks) * -1;
+        for (Index i = 0; i < change.rows; ++i) {
+          for (Index col = 0; col < change.cols; ++col)
+            d_sinks(0, col / shape.head_dim) += change(i, col) / kNudge * d_y(sequence.rows[i], col);
+        }
+      }
       for (Index i = 0; i < d_qkv.rows; ++i) {
         expected.paste(sequence.rows[i], 0, expected.slice(sequence.rows[i], 1) + d_qkv.slice(i, 1));
         d_y.paste(sequence.rows[i], 0, Values(1, d_y.cols));  // A prompt's own outputs count once.
       }
     }
     const Values actual = device().read(op.d_qkv);
-    const double error = device().is_gpu() ? 3e-2 : 5e-5;
+    const double error = !device().is_gpu() ? 5e-5 : op.d_sinks ? 5e-2 : 3e-2;
+    if (op.d_sinks)
+      expect_close(name_of(shape) + " d_sinks", device().read(op.d_sinks), d_sinks,
+                   {.of_row = device().is_gpu() ? error : 1e-3});
     Index first = 0;
     for (const auto& [part, width] : {std::pair{" d_queries", shape.query_width()},
                                       {" d_keys", shape.kv_width()},

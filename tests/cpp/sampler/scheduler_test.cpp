@@ -16,14 +16,17 @@ constexpr int kLongestResponse = kPageTokens + 8;
 constexpr int kLeastPages = 5;
 
 /// Stands in for the model: a KV slot holds a hash of the tokens up to it, and the weights that wrote it.
+/// A state holds the hash of all its tokens.
 /// Its checks throw, so that a seed stops at its first fault.
 class Simulation {
  public:
-  explicit Simulation(std::uint64_t seed) : dice_(seed) {
+  explicit Simulation(std::uint64_t seed, bool has_states = false) : dice_(seed) {
     resize({.pages = dice_.between(kLeastPages, 24),
             .sequences = dice_.between(1, 12),
             .rows = dice_.between(16, 300),
-            .prefix_cache = dice_.chance(0.8)});
+            .prefix_cache = dice_.chance(0.8),
+            .states = has_states ? dice_.between(1, 12) : 0,
+            .span_rows = has_states ? dice_.between(0, 2) * kPageTokens : 0});
   }
 
   Dice& dice() { return dice_; }
@@ -36,6 +39,7 @@ class Simulation {
   void resize(Scheduler::Limits limits) {
     scheduler_.reset(limits);
     slots_.assign(Index{limits.pages} * kPageTokens, {});
+    states_.assign(limits.states, RandomKey());
   }
 
   /// Prompts often share whole pages, and often end at or beside a page's edge.
@@ -84,6 +88,7 @@ class Simulation {
       step();
     }
     ensure(scheduler_.pool().available() == scheduler_.pool().size(), "a page leaked");
+    ensure(scheduler_.states().available() == scheduler_.states().size(), "a state leaked");
   }
 
  private:
@@ -117,12 +122,16 @@ class Simulation {
       std::copy_n(&slots_.at(Index{copy.from} * kPageTokens), copy.tokens,
                   &slots_.at(Index{copy.to} * kPageTokens));
     }
+    for (const StateCopy& copy : schedule.state_copies) states_.at(copy.to) = states_.at(copy.from);
     for (const Span& span : batch.spans) {
       RandomKey context = span.start == 0 ? RandomKey() : slot(batch, span, span.start - 1).context;
+      ensure(states_.empty() || span.start == 0 || states_.at(span.state).bits() == context.bits(),
+             "a state holds other tokens");
       for (int row = 0; row < span.rows; ++row) {
         context = context.child(batch.tokens[span.first_row + row]);
         slot(batch, span, span.start + row) = {context, version_};
       }
+      if (!states_.empty()) states_.at(span.state) = context;
     }
   }
 
@@ -155,6 +164,7 @@ class Simulation {
   Dice dice_;
   Scheduler scheduler_;
   std::vector<Slot> slots_;
+  std::vector<RandomKey> states_;
   std::map<SampleId, int> live_;  ///< The tokens that each has yet to draw.
   SampleId next_id_ = 0;
   Version version_ = 0;
@@ -162,13 +172,13 @@ class Simulation {
   int mixed_draws_ = 0;
 };
 
-TEST(SchedulerTest, EveryDrawSeesItsOwnContextAndNoPageLeaks) {
+void check_random_histories(bool has_states) {
   Index preemptions = 0;
   Index cached_tokens = 0;
   Index mixed_draws = 0;
   for (int seed = 0; seed < 150; ++seed) {
     SCOPED_TRACE(seed);
-    Simulation simulation(seed);
+    Simulation simulation(seed, has_states);
     Dice& dice = simulation.dice();
     for (int step = 0; step < 200; ++step) {
       if (dice.chance(0.05)) simulation.update_weights(dice.chance(0.3));
@@ -187,6 +197,9 @@ TEST(SchedulerTest, EveryDrawSeesItsOwnContextAndNoPageLeaks) {
   EXPECT_GT(cached_tokens, 100 * kPageTokens);
   EXPECT_GT(mixed_draws, 100);
 }
+
+TEST(SchedulerTest, EveryDrawSeesItsOwnContextAndNoPageLeaks) { check_random_histories(false); }
+TEST(SchedulerTest, EverySpanGoesOnFromItsOwnStateAndNoStateLeaks) { check_random_histories(true); }
 
 TEST(SchedulerTest, TheOldestSequenceWaitsForNothingButItsOwnPrefill) {
   for (int seed = 0; seed < 50; ++seed) {

@@ -9,14 +9,17 @@ Values random_qkv(Index positions, const AttentionShape& shape, std::uint64_t se
 }
 
 std::string name_of(const AttentionShape& shape) {
-  return concat("heads ", shape.heads, "/", shape.kv_heads, " of ", shape.head_dim);
+  return concat("heads ", shape.heads, "/", shape.kv_heads, " of ", shape.head_dim, ", window ",
+                shape.window);
 }
 
-AttentionCase::AttentionCase(Device& device, const AttentionShape& shape, DType dtype, Index slots)
+AttentionCase::AttentionCase(Device& device, const AttentionShape& shape, DType dtype, Index slots,
+                             const Values& sinks)
     : device_(device),
       shape_(shape),
       qkv_(0, shape.qkv_width()),
-      op_{.kv = device.kv_store(dtype, slots, shape)} {}
+      op_{.kv = device.kv_store(dtype, slots, shape),
+          .sinks = sinks.rows > 0 ? device.table(DType::kF32, sinks) : Tensor{}} {}
 
 int AttentionCase::add_packed(const Values& sequence, int start, int rows, int parent_row) {
   return add(sequence, {.rows = rows, .start = start, .parent_row = parent_row});
@@ -42,7 +45,7 @@ Values AttentionCase::run(DType output) {
   const Index rows = qkv_.rows;
   Values rotary(rows, shape_.head_dim);
   rotary.paste(0, 0, Values(rows, shape_.head_dim / 2, 1));
-  op_.batch = device_.backend().stage(batch_, shape_);
+  op_.batch = device_.backend().stage(batch_, shape_).for_layer(shape_);
   op_.queries = device_.activation(op_.kv.dtype, rows, shape_.query_width());
   op_.y = device_.activation(output, rows, shape_.query_width());
   op_.log_sum = batch_.pages.empty() ? device_.table(DType::kF32, rows, shape_.heads) : Tensor{};

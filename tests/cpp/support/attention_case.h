@@ -13,7 +13,8 @@ std::string name_of(const AttentionShape& shape);
 /// Builds a batch span by span, and attends over it with no rotation.
 class AttentionCase {
  public:
-  AttentionCase(Device& device, const AttentionShape& shape, DType dtype, Index slots);
+  AttentionCase(Device& device, const AttentionShape& shape, DType dtype, Index slots,
+                const Values& sinks = {});
 
   /// Each adds positions [start, start + rows) of `sequence`, and returns their first row.
   int add_packed(const Values& sequence, int start, int rows, int parent_row = -1);

@@ -26,7 +26,9 @@ Values softmax_backward(const Values& weights, Values d) {
 }
 
 struct AttentionHead {
-  AttentionHead(const Values& qkv, const AttentionShape& shape, Index head)
+  static constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+  AttentionHead(const Values& qkv, const AttentionShape& shape, Index head, const Values& sinks)
       : query_column(head * shape.head_dim),
         key_column(shape.query_width() + head / (shape.heads / shape.kv_heads) * shape.head_dim),
         value_column(key_column + shape.kv_width()),
@@ -36,10 +38,13 @@ struct AttentionHead {
         values(qkv.columns(value_column, shape.head_dim)),
         weights(product(queries * scale, keys.transposed())) {
     for (Index row = 0; row < qkv.rows; ++row) {
-      for (Index col = row + 1; col < qkv.rows; ++col)
-        weights(row, col) = -std::numeric_limits<double>::infinity();
+      for (Index col = 0; col < qkv.rows; ++col) {
+        if (col > row || (shape.window > 0 && col <= row - shape.window)) weights(row, col) = kHidden;
+      }
     }
-    weights = softmax(weights);
+    Values with_sink(qkv.rows, qkv.rows + 1, sinks.rows > 0 ? sinks(0, head) : kHidden);
+    with_sink.paste(0, 0, weights);
+    weights = softmax(with_sink).columns(0, qkv.rows);
   }
 
   Index query_column;
@@ -123,22 +128,23 @@ NormGradients rms_norm_backward(const Values& x, const Values& weight, double ep
   return d;
 }
 
-Values attention(const Values& qkv, const AttentionShape& shape) {
+Values attention(const Values& qkv, const AttentionShape& shape, const Values& sinks) {
   Values y(qkv.rows, shape.query_width());
   for (int index = 0; index < shape.heads; ++index) {
-    const AttentionHead head(qkv, shape, index);
+    const AttentionHead head(qkv, shape, index, sinks);
     y.paste(0, head.query_column, product(head.weights, head.values));
   }
   return y;
 }
 
-Values attention_backward(const Values& qkv, const AttentionShape& shape, const Values& d_y) {
+Values attention_backward(const Values& qkv, const AttentionShape& shape, const Values& d_y,
+                          const Values& sinks) {
   Values d_qkv(qkv.rows, qkv.cols);
   const auto add = [&](Index column, const Values& term) {
     d_qkv.paste(0, column, d_qkv.columns(column, shape.head_dim) + term);
   };
   for (int index = 0; index < shape.heads; ++index) {
-    const AttentionHead head(qkv, shape, index);
+    const AttentionHead head(qkv, shape, index, sinks);
     const Values d_head = d_y.columns(head.query_column, shape.head_dim);
     const Values d_scores =
         softmax_backward(head.weights, product(d_head, head.values.transposed())) * head.scale;

@@ -25,7 +25,8 @@ struct NormGradients {
 NormGradients rms_norm_backward(const Values& x, const Values& weight, double epsilon, const Values& d_y);
 
 /// Causal attention over one whole sequence. qkv: [positions, qkv_width].
-Values attention(const Values& qkv, const AttentionShape& shape);
-Values attention_backward(const Values& qkv, const AttentionShape& shape, const Values& d_y);
+Values attention(const Values& qkv, const AttentionShape& shape, const Values& sinks = {});
+Values attention_backward(const Values& qkv, const AttentionShape& shape, const Values& d_y,
+                          const Values& sinks = {});
 
 }  // namespace halfbyte::test

@@ -58,6 +58,11 @@ def gap(folder, model):
             {"target_modules": ["q_proj"], "target_parameters": STACKED, "alpha_pattern": {"down_proj": 1}},
         ),
         ("granitemoe", {"target_modules": ATTENTION, "target_parameters": STACKED}),
+        ("gpt_oss", {"target_modules": ATTENTION, "target_parameters": STACKED}),
+        (
+            "qwen3_5_moe_text",
+            {"target_modules": ["in_proj_z", "out_proj", "q_proj"], "target_parameters": STACKED},
+        ),
     ],
     ids=str,
 )
@@ -86,6 +91,7 @@ def test_pefts_adapter_gives_its_log_probs_and_gradients_and_goes_back(tmp_path,
     ("family", "targets"),
     [
         *((family, []) for family in ("qwen3", "qwen3_moe", "qwen2_moe", "mixtral", "granitemoe")),
+        *((family, []) for family in ("qwen3_5_text", "gemma3_text", "gpt_oss")),
         ("qwen3_moe", ["layers.1"]),
         ("mixtral", ["layers.0"]),
         ("granitemoe", ["w1", "w3"]),

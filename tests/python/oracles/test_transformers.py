@@ -16,6 +16,7 @@ GRADIENT_TOLERANCE = 1e-4
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+WINDOW = {"use_sliding_window": True, "sliding_window": 20}
 
 # These change which tensors there are, or their shapes.
 STRUCTURES = {
@@ -27,6 +28,11 @@ STRUCTURES = {
     "granitemoe-biases": ("granitemoe", {"attention_bias": True, "tie_word_embeddings": True}),
     "mistral-head_dim": ("mistral", {"head_dim": 24, "sliding_window": None}),
     "mixtral-default-kv-heads": ("mixtral", {"num_attention_heads": 16, "num_key_value_heads": ...}),
+    "qwen3_5-biases": ("qwen3_5_text", {"attention_bias": True, "linear_conv_kernel_dim": 3}),
+    "qwen3_5-layer_types": (
+        "qwen3_5_text",
+        {"layer_types": ["full_attention", "linear_attention"], "linear_key_head_dim": 5},
+    ),
     "no-qkv-bias": ("qwen2_moe", {"qkv_bias": False}),
     "ungrouped": ("llama", {"num_key_value_heads": ...}),
     "one-kv-head": ("qwen2", {"num_key_value_heads": 1}),
@@ -53,6 +59,16 @@ FORMULAS = {
     "attention_multiplier": ("granitemoe", {"attention_multiplier": ...}),
     "residual_multiplier": ("granitemoe", {"residual_multiplier": ...}),
     "logits_scaling": ("granite", {"logits_scaling": ...}),
+    "mistral-window": ("mistral", {"sliding_window": 7}),
+    "mixtral-window": ("mixtral", {"sliding_window": 66}),
+    "qwen2-window": ("qwen2", {**WINDOW, "max_window_layers": 1}),
+    "qwen2_moe-window": ("qwen2_moe", WINDOW),
+    "qwen3-window": ("qwen3", {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}),
+    "qwen3_moe-window": ("qwen3_moe", WINDOW),
+    "partial_rotary_factor": ("qwen3_5_text", {"partial_rotary_factor": 0.5}),
+    "gemma-rope_scaling": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma-local-base": ("gemma3_text", {"rope_local_base_freq": 100.0}),
+    "swiglu_alpha": ("gpt_oss", {"swiglu_alpha": 1.1}),
     "renormalized": ("qwen2_moe", {"norm_topk_prob": True}),
     "not-renormalized": ("qwen3_moe", {"norm_topk_prob": ...}),
     "top-1": ("qwen2_moe", {"num_experts_per_tok": 1}),
@@ -96,15 +112,6 @@ def test_linear_rope_scaling_lengthens_the_context(tmp_path):
     assert tiny_models.largest_gap(engine, model) < LOG_PROB_TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["mistral", "mixtral"])
-def test_the_context_ends_where_a_sliding_window_would_hide_a_key(family, tmp_path):
-    model = tiny_models.make(family, sliding_window=93)  # The batch's longest sequence.
-    model.save_pretrained(tmp_path)
-    engine = open_engine(tmp_path, FP32)
-    assert _core.max_positions(tmp_path) == 93
-    assert tiny_models.largest_gap(engine, model) < LOG_PROB_TOLERANCE
-
-
 def test_the_temperature_divides_the_logits(tmp_path):
     model = tiny_models.make("qwen3")
     model.save_pretrained(tmp_path)
@@ -132,7 +139,9 @@ def loss_of(model):
     return -torch.cat(tiny_models.log_probs(model, *tiny_models.batch())).mean()
 
 
-@pytest.mark.parametrize("variant", [*STRUCTURES, "yarn", "renormalized", "not-renormalized"])
+@pytest.mark.parametrize(
+    "variant", [*STRUCTURES, "yarn", "mistral-window", "renormalized", "not-renormalized"]
+)
 def test_gradients_match_however_the_batch_is_cut(variant, tmp_path):
     family, changes = VARIANTS[variant]
     model = tiny_models.make(family, **changes)

@@ -25,7 +25,18 @@ _MULTIPLIERS = {
     "residual_multiplier": 0.22,
     "logits_scaling": 1.5,
 }
+_HYBRID = {
+    "head_dim": 32,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_GEMMA = {"head_dim": 32, "sliding_window_pattern": 2, "query_pre_attn_scalar": 20, "pad_token_id": None}
 CONFIGS = {
+    "gemma3_text": {**_DENSE, **_GEMMA, "sliding_window": 9},
+    "gpt_oss": {**_WIDE_EXPERTS, "head_dim": 16, "sliding_window": 9, "swiglu_limit": 1.5},
     "granite": _DENSE | _MULTIPLIERS,
     "granitemoe": _WIDE_EXPERTS | _MULTIPLIERS,
     "mistral": _DENSE,
@@ -35,6 +46,8 @@ CONFIGS = {
     "qwen3": {**_DENSE, "head_dim": 32},
     "qwen2_moe": {**_SPARSE, "shared_expert_intermediate_size": 64},
     "qwen3_moe": {**_SPARSE, "head_dim": 32, "norm_topk_prob": True},
+    "qwen3_5_text": _DENSE | _HYBRID,
+    "qwen3_5_moe_text": {**_SPARSE, **_HYBRID, "shared_expert_intermediate_size": 64},
 }
 
 transformers.logging.disable_progress_bar()
@@ -47,15 +60,20 @@ def config_of(family, **changes):
 
 
 def make(family, **changes):
-    """Norms, biases and attention are far from their neutral values, so that a mistake in any one shows."""
     config = transformers.AutoConfig.for_model(**config_of(family, **changes))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return randomized(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+
+
+def randomized(model):
+    """Norms, biases and attention are far from their neutral values, so that a mistake in any one shows."""
+    is_centred = model.config.model_type.startswith(("gemma", "qwen3_5"))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        mean = 1.0 if "norm" in name else 0.0
+        mean = 1.0 if "norm" in name and (not is_centred or "linear_attn" in name) else 0.0
+        mean = -2.0 if name.endswith("A_log") else mean  # So that a state lasts for many tokens.
         deviation = 0.3 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
         parameter.data.normal_(mean, deviation, generator=generator)
-    return model
+    return model.eval()
 
 
 def load(folder):
@@ -106,10 +124,12 @@ def by_checkpoint_name(tensors, family=None):
         if is_numbered:
             name = name.replace(".mlp.", ".block_sparse_moe.").replace("router.", "router.layer.")
         module, leaf = name.rsplit(".", 1)
-        if not module.endswith(".experts"):
+        if not module.endswith(".experts") or leaf.endswith("bias"):
             named[name] = tensor.detach().numpy().copy()
             continue
         projections = [gate, up] if leaf == "gate_up_proj" else [down]
+        if family == "gpt_oss":
+            projections, tensor = [leaf], tensor.transpose(1, 2)
         for expert, matrix in enumerate(tensor.detach()):
             for projection, part in zip(projections, matrix.chunk(len(projections)), strict=True):
                 named[f"{module}.{expert}.{projection}.weight"] = part.numpy().copy()

@@ -47,7 +47,8 @@ class AttentionTask {
         tokens_(piece.rows),
         rows_(tokens_ * group_.size),
         context_(start_ + tokens_),
-        stride_(odd_stride(context_)),
+        oldest_(first_tile(op.batch.shape, start_)),
+        stride_(odd_stride(context_ - oldest_)),
         matrix_(scratch.take<float>(rows_ * group_.width)),
         scores_(scratch.take<float>(rows_ * stride_)),
         totals_(scratch.take<float>(rows_)),
@@ -56,13 +57,13 @@ class AttentionTask {
 
   void run(const Upcoming& afterwards) const {
     group_.read(op_.queries, first_row_, tokens_, matrix_);
-    for (Index first = 0, end = kKeyTile; first < context_; first = end, end += kKeyTile) {
+    for (Index first = oldest_, end = first + kKeyTile; first < context_; first = end, end += kKeyTile) {
       score(first, lesser(end, context_) - first,
-            end < context_ ? upcoming(op_.kv.keys, end) : upcoming(op_.kv.values, 0));
+            end < context_ ? upcoming(op_.kv.keys, end) : upcoming(op_.kv.values, oldest_));
     }
     weigh();
     clear(matrix_, rows_ * group_.width);
-    for (Index first = 0, end = kKeyTile; first < context_; first = end, end += kKeyTile)
+    for (Index first = oldest_, end = first + kKeyTile; first < context_; first = end, end += kKeyTile)
       mix(first, lesser(end, context_) - first, end < context_ ? upcoming(op_.kv.values, end) : afterwards);
     for (Index row = 0; row < rows_; ++row) {
       scale_row(matrix_ + row * group_.width, matrix_ + row * group_.width, 1.0F / totals_[row], group_.dim);
@@ -102,7 +103,7 @@ class AttentionTask {
               .a_stride = group_.width,
               .b = transposed_,
               .b_stride = odd_stride(kKeyTile),
-              .c = scores_ + first,
+              .c = scores_ + (first - oldest_),
               .c_stride = stride_,
               .next = next});
   }
@@ -110,15 +111,18 @@ class AttentionTask {
   /// Turns scores into unnormalized probabilities. `log_sum` is in the units of scaled scores.
   void weigh() const {
     for (Index token = 0, row = 0; token < tokens_; ++token) {
-      const Index seen = start_ + token + 1;
+      const Index seen = start_ + token + 1 - oldest_;
       for (Index member = 0; member < group_.size; ++member, ++row) {
         float* scores = scores_ + row * stride_;
         scale_row(scores, scores, group_.scale, seen);
-        const float peak = peak_of(scores, seen);
+        hide_old_keys(op_.batch.shape, start_ + token, oldest_, scores);
+        const Index head = group_.kv_head * group_.size + member;
+        const float sink = op_.sinks ? op_.sinks.row<float>()[head] : -kInfinity;
+        const float peak = at_least(peak_of(scores, seen), sink);
         totals_[row] = exponentiate(scores, seen, peak, scores);
-        if (!op_.log_sum) continue;
-        op_.log_sum.row<float>(first_row_ + token)[group_.kv_head * group_.size + member] =
-            peak + __builtin_logf(totals_[row]);
+        if (op_.sinks) totals_[row] += exp(splat(sink - peak))[0];
+        if (op_.log_sum)
+          op_.log_sum.row<float>(first_row_ + token)[head] = peak + __builtin_logf(totals_[row]);
       }
     }
   }
@@ -131,7 +135,7 @@ class AttentionTask {
       multiply({.rows = rows,
                 .cols = group_.width,
                 .depth = to - from,
-                .a = scores_ + row * stride_ + first + from,
+                .a = scores_ + row * stride_ + (first - oldest_) + from,
                 .a_stride = stride_,
                 .b = tile_ + from * group_.width,
                 .b_stride = group_.width,
@@ -156,6 +160,7 @@ class AttentionTask {
   Index tokens_;
   Index rows_;
   Index context_;
+  Index oldest_;  ///< The position of the first score.
   Index stride_;
   float* matrix_;      ///< [rows, width]: the queries, and later the outputs.
   float* scores_;      ///< [rows, stride].
@@ -174,13 +179,17 @@ void run(Workers& workers, const Attention& op) {
   const auto piece_of = [&](Index task) {
     return schedule.pieces + schedule.piece_count - 1 - task / shape.kv_heads;
   };
+  const auto first_keys = [&](Index task) {
+    const AttentionSchedule::Piece& piece = *piece_of(task);
+    return tile_at(op, piece, task % shape.kv_heads, op.kv.keys,
+                   first_tile(shape, schedule.spans[piece.span].start + piece.offset));
+  };
   const Index tasks = schedule.piece_count * shape.kv_heads;
   workers.for_ranges(tasks, ceil_div(cost, greater(tasks, 1)), [&](Index first, Index end, Scratch& scratch) {
     for (Index task = first; task < end; ++task) {
       scratch.reset();
-      const Index next = task + 1;
       AttentionTask(op, *piece_of(task), task % shape.kv_heads, scratch)
-          .run(next < end ? tile_at(op, *piece_of(next), next % shape.kv_heads, op.kv.keys, 0) : Upcoming{});
+          .run(task + 1 < end ? first_keys(task + 1) : Upcoming{});
     }
   });
 }

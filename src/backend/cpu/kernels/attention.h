@@ -39,8 +39,15 @@ struct HeadGroup {
   float scale;
 };
 
-HB_INLINE const AttentionSchedule& schedule_of(const StagedBatch& batch) {
-  return *static_cast<const AttentionSchedule*>(batch.schedule);
+/// Where the tile starts that holds the first key that a query at `position` sees.
+HB_INLINE Index first_tile(const AttentionShape& shape, Index position) {
+  return shape.first_seen(static_cast<int>(position)) / kPageTokens * kPageTokens;
+}
+
+/// Sets the scores of positions from `first` on that are behind a query's window to -infinity.
+HB_INLINE void hide_old_keys(const AttentionShape& shape, Index position, Index first, float* scores) {
+  for (Index key = first; key < shape.first_seen(static_cast<int>(position)); ++key)
+    scores[key - first] = -kInfinity;
 }
 
 }  // namespace halfbyte::cpu::HB_FAMILY

@@ -10,8 +10,10 @@ namespace {
 
 class AttentionBackwardTask {
  public:
-  AttentionBackwardTask(const AttentionBackward& op, Index longest, Index kv_head, Scratch& scratch)
+  AttentionBackwardTask(const AttentionBackward& op, Index longest, Index kv_head, float* d_sinks,
+                        Scratch& scratch)
       : op_(op),
+        d_sinks_(d_sinks),
         shape_(op.forward.batch.shape),
         group_(shape_, kv_head),
         stride_(odd_stride(longest + kPanel)),
@@ -58,7 +60,8 @@ class AttentionBackwardTask {
 
   void add_piece(Index first_row, Index start, Index tokens) const {
     const Index rows = tokens * group_.size;
-    const Index context = start + tokens;
+    const Index oldest = first_tile(shape_, start);
+    const Index context = start + tokens - oldest;
     const Index width = group_.width;
     const auto against_positions = [&](const float* a, const float* transposed, float* c) {
       multiply({.rows = rows,
@@ -66,7 +69,7 @@ class AttentionBackwardTask {
                 .depth = group_.dim,
                 .a = a,
                 .a_stride = width,
-                .b = transposed,
+                .b = transposed + oldest,
                 .b_stride = stride_,
                 .c = c,
                 .c_stride = stride_});
@@ -80,7 +83,7 @@ class AttentionBackwardTask {
                 .a_step = stride_,
                 .b = b,
                 .b_stride = width,
-                .c = c,
+                .c = c + oldest * width,
                 .c_stride = width,
                 .resume = true});
     };
@@ -92,7 +95,11 @@ class AttentionBackwardTask {
       const float* log_sums =
           op_.forward.log_sum.row<float>(first_row + token) + group_.kv_head * group_.size;
       for (Index member = 0; member < group_.size; ++member, ++row) {
-        softmax_backward(row, start + token + 1, context, log_sums[member]);
+        hide_old_keys(shape_, start + token, oldest, weights_ + row * stride_);
+        const float mean = softmax_backward(row, start + token + 1 - oldest, context, log_sums[member]);
+        if (!op_.d_sinks) continue;
+        const Index head = group_.kv_head * group_.size + member;
+        d_sinks_[head] -= exp(splat(op_.forward.sinks.row<float>()[head] - log_sums[member]))[0] * mean;
       }
     }
     add_to_positions(weights_, d_y_, d_values_);
@@ -102,15 +109,16 @@ class AttentionBackwardTask {
               .depth = context,
               .a = d_scores_,
               .a_stride = stride_,
-              .b = keys_,
+              .b = keys_ + oldest * width,
               .b_stride = width,
               .c = queries_,
               .c_stride = width});
     group_.write(op_.d_qkv, first_row, tokens, queries_);
   }
 
-  /// From scores and the probabilities' gradient to probabilities and the scores' gradient, in place.
-  void softmax_backward(Index row, Index seen, Index context, float log_sum) const {
+  /// From scores and the probabilities' gradient to probabilities and the scores' gradient, in place. Returns
+  /// the mean of that first gradient under the probabilities.
+  float softmax_backward(Index row, Index seen, Index context, float log_sum) const {
     float* weights = weights_ + row * stride_;
     float* d = d_scores_ + row * stride_;
     const float scale = group_.scale;
@@ -122,9 +130,11 @@ class AttentionBackwardTask {
     });
     for (Index i = 0; i < context; i += kLanes)
       store(d + i, load(weights + i) * (load(d + i) - mean) * scale);
+    return mean;
   }
 
   const AttentionBackward& op_;
+  float* d_sinks_;  ///< [heads]: this family's share.
   const AttentionShape& shape_;
   HeadGroup group_;
   Index stride_;            ///< Positions, with room for a span's padding.
@@ -145,12 +155,15 @@ void run(Workers& workers, const AttentionBackward& op) {
   const AttentionSchedule& schedule = schedule_of(op.forward.batch);
   const AttentionShape& shape = op.forward.batch.shape;
   const Index cost = (schedule.pairs + 8 * op.d_y.rows) * shape.query_width();
+  float* d_sinks = workers.fresh_scratch().take<float>(schedule.family_count * shape.heads);
+  clear(d_sinks, schedule.family_count * shape.heads);
   workers.for_each(schedule.family_count * shape.kv_heads, cost, [&](Index index, Scratch& scratch) {
     const Span* parent = schedule.spans + schedule.families[index / shape.kv_heads];
     const Span* end = schedule.spans + schedule.families[index / shape.kv_heads + 1];
     Index longest = 0;
     for (const Span* span = parent; span != end; ++span) longest = greater(longest, span->start + span->rows);
-    const AttentionBackwardTask task(op, longest, index % shape.kv_heads, scratch);
+    const AttentionBackwardTask task(op, longest, index % shape.kv_heads,
+                                     d_sinks + index / shape.kv_heads * shape.heads, scratch);
     task.add(*parent);
     for (const Span* child = parent + 1; child != end; ++child) {
       task.add(*child);
@@ -158,6 +171,8 @@ void run(Workers& workers, const AttentionBackward& op) {
     }
     task.write_keys_and_values(*parent);
   });
+  for (Index index = 0; op.d_sinks && index < schedule.family_count * shape.heads; ++index)
+    op.d_sinks.row<float>()[index % shape.heads] += d_sinks[index];
 }
 
 }  // namespace halfbyte::cpu::HB_FAMILY

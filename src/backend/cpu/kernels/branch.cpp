@@ -39,7 +39,7 @@ void run(Workers& workers, const AddNorm& op) {
     float* branch = take_row(scratch, width);
     float* term = take_row(scratch, width);
     RowQuantizer quantizer(op.quantized);
-    read_row(op.weight, 0, weight);
+    read_norm(op.weight, op.weight_offset, weight);
     scale_row(weight, weight, op.gain, width);
     for (Index token = first; token < end; ++token) {
       read_row(op.residual, token, x);
@@ -67,7 +67,7 @@ void run(Workers& workers, const NormBackward& op) {
     float* x = take_row(scratch, width);
     float* d = take_row(scratch, width);
     float* d_weight = d_weights.start(chunk);
-    read_row(op.weight, 0, weight);
+    read_norm(op.weight, op.weight_offset, weight);
     const Index first = chunk * ChunkSums::kRows;
     for (Index token = first; token < lesser(op.sum.rows, first + ChunkSums::kRows); ++token) {
       form(op.d_y, token, width, d, x);

@@ -40,8 +40,8 @@ struct HeadNorms {
   HeadNorms(const RotateAndStore& op, Scratch& scratch)
       : query(take_row(scratch, op.batch.shape.head_dim)), key(take_row(scratch, op.batch.shape.head_dim)) {
     if (!op.query_norm) return;
-    read_row(op.query_norm, 0, query);
-    read_row(op.key_norm, 0, key);
+    read_norm(op.query_norm, op.norm_offset, query);
+    read_norm(op.key_norm, op.norm_offset, key);
   }
 
   float* query;
@@ -58,9 +58,9 @@ void run(Workers& workers, const RotateAndStore& op) {
     float* x = take_row(scratch, dim);
     for (Index token = first; token < end; ++token) {
       const auto read_rotated = [&](Index head, const float* norm) {
-        read_row(columns(op.qkv, head * dim, dim), token, x);
+        read_row(columns(op.qkv, op.column_of(static_cast<int>(head)), dim), token, x);
         if (op.query_norm) normalize(x, norm, dim, op.epsilon);
-        turn(x, op.rotary.row<float>(token), dim / 2, 1.0F);
+        turn(x, op.rotary.row<float>(token), op.rotary.cols / 2, 1.0F);
       };
       for (Index head = 0; head < shape.heads; ++head) {
         read_rotated(head, norms.query);
@@ -70,7 +70,7 @@ void run(Workers& workers, const RotateAndStore& op) {
       for (Index head = 0; head < shape.kv_heads; ++head) {
         read_rotated(shape.heads + head, norms.key);
         store_head(op.kv, head_of(op.kv, op.kv.keys, head), slot, x);
-        read_row(columns(op.qkv, (shape.heads + shape.kv_heads + head) * dim, dim), token, x);
+        read_row(columns(op.qkv, op.column_of(shape.heads + shape.kv_heads) + head * dim, dim), token, x);
         store_head(op.kv, head_of(op.kv, op.kv.values, head), slot, x);
       }
     }
@@ -81,6 +81,8 @@ void run(Workers& workers, const RotateBackward& op) {
   const RotateAndStore& forward = op.forward;
   const AttentionShape& shape = forward.batch.shape;
   const Index dim = shape.head_dim;
+  const Tensor& result = forward.has_gates ? op.d_gated : op.d_qkv;
+  const int heads = shape.heads + (forward.has_gates ? 2 : 1) * shape.kv_heads;  // In place, values stay.
   Scratch& shared = workers.fresh_scratch();
   const ChunkSums d_query_norms(shared, op.d_qkv.rows, dim);
   const ChunkSums d_key_norms(shared, op.d_qkv.rows, dim);
@@ -92,17 +94,17 @@ void run(Workers& workers, const RotateBackward& op) {
     float* d_key_norm = d_key_norms.start(chunk);
     const Index first = chunk * ChunkSums::kRows;
     for (Index token = first; token < lesser(op.d_qkv.rows, first + ChunkSums::kRows); ++token) {
-      for (Index head = 0; head < shape.heads + shape.kv_heads; ++head) {
-        const Tensor d_head = columns(op.d_qkv, head * dim, dim);
-        read_row(d_head, token, d);
-        turn(d, forward.rotary.row<float>(token), dim / 2, -1.0F);
-        if (forward.query_norm) {
+      for (int head = 0; head < heads; ++head) {
+        const bool is_value = head >= shape.heads + shape.kv_heads;
+        read_row(columns(op.d_qkv, head * dim, dim), token, d);
+        if (!is_value) turn(d, forward.rotary.row<float>(token), forward.rotary.cols / 2, -1.0F);
+        if (forward.query_norm && !is_value) {
           const bool is_query = head < shape.heads;
-          read_row(columns(forward.qkv, head * dim, dim), token, x);
+          read_row(columns(forward.qkv, forward.column_of(head), dim), token, x);
           normalize_backward(x, is_query ? norms.query : norms.key, dim, forward.epsilon, d,
                              is_query ? d_query_norm : d_key_norm);
         }
-        write_row(d_head, token, d);
+        write_row(columns(result, forward.column_of(head), dim), token, d);
       }
     }
   });

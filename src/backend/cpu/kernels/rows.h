@@ -24,7 +24,13 @@ void read_row(const Tensor& tensor, Index row, float* to, Index panel_stride = k
 /// Rounds a padded row to the tensor's type.
 void write_row(const Tensor& tensor, Index row, const float* from);
 
-/// The same for every row of a tensor, with the buffer's rows `stride` apart.
+/// Reads a norm's weights, and adds `offset` to each.
+HB_INLINE void read_norm(const Tensor& weight, float offset, float* to) {
+  read_row(weight, 0, to);
+  for (Index i = 0; offset != 0 && i < weight.cols; ++i) to[i] += offset;
+}
+
+/// The same as `read_row` and `write_row`, for every row of a tensor, with the buffer's rows `stride` apart.
 void read_rows(const Tensor& tensor, float* to, Index stride, Index panel_stride = kPanel);
 void write_rows(const Tensor& tensor, const float* from, Index stride);
 

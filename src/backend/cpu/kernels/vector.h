@@ -103,6 +103,12 @@ HB_INLINE Floats exp(Floats x) {
 
 HB_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
 
+/// The derivative of x * sigmoid(x).
+HB_INLINE Floats silu_slope(Floats x) {
+  const Floats open = sigmoid(x);
+  return open * (1.0F + x * (1.0F - open));
+}
+
 template <int kDistance, int... kLane>
 HB_INLINE Floats swap_lanes(Floats vector, std::integer_sequence<int, kLane...> /*lanes*/) {
   return __builtin_shufflevector(vector, vector, (kLane ^ kDistance)...);

@@ -1,21 +1,27 @@
 // The gradients of keys and values. A group holds 64 of them, and the queries that see them stream by. Scores
 // are computed transposed, keys by queries, so that they are the left operand of both sums.
 
+#include <climits>
+
 #include "backend/cuda/attention/tiles.cuh"
 
 namespace halfbyte::cuda {
 namespace {
 
-/// A stage is a tile of queries and one of d_y, then their log-sums and dots. Keys and values follow the
-/// stages.
-template <bool Hopper, int Dim>
-struct QueryStream : HeadTiling<Hopper, Dim, sequence_groups(Hopper)> {
-  using Base = HeadTiling<Hopper, Dim, sequence_groups(Hopper)>;
-  static constexpr int kStages = Hopper ? 4 : (Dim == 64 ? 3 : 2);
+/// A stage is a tile of queries and one of d_y, then their log-sums, dots and positions. Keys and values
+/// follow the stages.
+template <bool Hopper, int Dim, bool IsGeneral>
+struct QueryStream : HeadTiling<Hopper, Dim, sequence_groups(Hopper, Dim), IsGeneral> {
+  using Base = HeadTiling<Hopper, Dim, sequence_groups(Hopper, Dim), IsGeneral>;
+  static constexpr int kStages = Dim > kNarrowHeadDim ? (Hopper ? 2 : 1) : Hopper ? 4 : (Dim == 64 ? 3 : 2);
+  /// Small cards have no room for a wide head's values, which are then read where they lie.
+  static constexpr bool kHoldsValues = Hopper || Dim <= kNarrowHeadDim;
   static constexpr int kLogSumsOffset = 2 * Base::kTileBytes;
   static constexpr int kDotsOffset = kLogSumsOffset + 4 * kGroupRows;
-  static constexpr int kStageBytes = round_up(kDotsOffset + 4 * kGroupRows, 1024);
-  static constexpr int kBarrierOffset = kStages * kStageBytes + Base::kGroups * 2 * Base::kTileBytes;
+  static constexpr int kPositionsOffset = kDotsOffset + 4 * kGroupRows;
+  static constexpr int kStageBytes = round_up(kPositionsOffset + 4 * kGroupRows, 1024);
+  static constexpr int kBarrierOffset =
+      kStages * kStageBytes + Base::kGroups * (kHoldsValues ? 2 : 1) * Base::kTileBytes;
   using Pipeline = Ring<Hopper, kStages, kStageBytes, kBarrierOffset>;
   static constexpr int kSharedBytes = kBarrierOffset + Pipeline::kBarrierBytes;
   static_assert(Hopper || kSharedBytes <= kPortableSharedBytes);
@@ -36,8 +42,9 @@ HB_DEVICE void produce(const AttentionBackward& op, const KeyWork& work, int kv_
       const int slot = work.first_row + min(local, work.rows - 1);
       T::load_row(T::keys_of(group), row, kv_row(forward.kv.keys, forward.kv, kv_head, slot), true,
                   shape.head_dim);
-      T::load_row(T::keys_of(group) + T::kTileBytes, row,
-                  kv_row(forward.kv.values, forward.kv, kv_head, slot), true, shape.head_dim);
+      if constexpr (T::kHoldsValues)
+        T::load_row(T::keys_of(group) + T::kTileBytes, row,
+                    kv_row(forward.kv.values, forward.kv, kv_head, slot), true, shape.head_dim);
     });
   }
   typename T::Pipeline ring;
@@ -53,6 +60,8 @@ HB_DEVICE void produce(const AttentionBackward& op, const KeyWork& work, int kv_
         const float* table = piece == 0 ? forward.log_sum.row<float>() : dots;
         copy_4(stage + (piece == 0 ? T::kLogSumsOffset : T::kDotsOffset) + 4 * row,
                table + Index{query.row} * shape.heads + query.head, is_real ? 4 : 0);
+      } else if (T::kIsGeneral && piece == 2) {
+        copy_4(stage + T::kPositionsOffset + 4 * row, forward.batch.positions.row<int>(query.row));
       }
     });
     ring.publish();
@@ -63,7 +72,14 @@ HB_DEVICE void produce(const AttentionBackward& op, const KeyWork& work, int kv_
 template <typename T>
 class Consumer {
  public:
-  HB_DEVICE void run(const AttentionShape& shape, const KeyWork& work, int group) {
+  HB_DEVICE void run(const Attention& forward, const KeyWork& work, int kv_head, int group) {
+    const AttentionShape& shape = forward.batch.shape;
+    HB_UNROLL
+    for (int half = 0; T::kIsGeneral && half < 2; ++half) {
+      const int row = work.first_row + min(OwnQueries::local(half), work.rows - 1);
+      first_blind_[half] = shape.window > 0 ? *forward.batch.positions.row<int>(row) + shape.window : INT_MAX;
+      values_[half] = kv_row(forward.kv.values, forward.kv, kv_head, row);
+    }
     const int heads_each = shape.heads / shape.kv_heads;
     const int own_first_query = (work.first_row + OwnQueries::local(0)) * heads_each - lane_index() % 4 * 2;
     const float scale = score_scale(shape);
@@ -72,7 +88,7 @@ class Consumer {
       const Shared stage = ring.take();
       if (first + kGroupRows > (work.first_row + group * kGroupRows) * heads_each &&
           group * kGroupRows < work.rows) {
-        add_tile(stage, T::keys_of(group), scale,
+        add_tile(stage, T::keys_of(group), shape.head_dim, scale,
                  {own_first_query - first, own_first_query + 8 * heads_each - first});
       }
       ring.release();
@@ -85,10 +101,10 @@ class Consumer {
     HB_UNROLL
     for (int half = 0; half < 2; ++half) {
       if (OwnQueries::local(half) >= work.rows) continue;
-      auto* to = row(OwnQueries::local(half));
-      for_own_pairs(d_keys_, half, shape.head_dim,
+      auto* to = row(OwnQueries::local(half)) + T::first_column();
+      for_own_pairs(d_keys_, half, shape.head_dim - T::first_column(),
                     [&](int col, float a, float b) { store_pair(to + col, a * gain, b * gain); });
-      for_own_pairs(d_values_, half, shape.head_dim,
+      for_own_pairs(d_values_, half, shape.head_dim - T::first_column(),
                     [&](int col, float a, float b) { store_pair(to + shape.kv_width() + col, a, b); });
     }
   }
@@ -97,7 +113,8 @@ class Consumer {
   using Core = typename T::Core;
 
   /// `first_seeing` is, for each of this thread's keys, the first of its columns whose query sees that key.
-  HB_DEVICE void add_tile(Shared stage, Shared keys, float scale, const int (&first_seeing)[2]) {
+  HB_DEVICE void add_tile(Shared stage, Shared keys, int head_dim, float scale,
+                          const int (&first_seeing)[2]) {
     const Shared d_y = stage + T::kTileBytes;
     float weights[kGroupRows / 2] = {};
     float d_weights[kGroupRows / 2] = {};
@@ -109,7 +126,18 @@ class Consumer {
       Core::add(weights, T::along_head(keys, step), T::along_head(stage, step));
     HB_UNROLL
     for (int step = 0; step < T::kSteps; ++step) {
-      Core::add(d_weights, T::along_head(keys + T::kTileBytes, step), T::along_head(d_y, step));
+      if constexpr (T::kHoldsValues) {
+        Core::add(d_weights, T::along_head(keys + T::kTileBytes, step), T::along_head(d_y, step));
+      } else {
+        Fragment values;
+        HB_UNROLL
+        for (int pair = 0; pair < 4; ++pair) {
+          const int col = step * kStep + pair / 2 * 8 + lane_index() % 4 * 2;
+          values[pair] =
+              col < head_dim ? *reinterpret_cast<const std::uint32_t*>(values_[pair % 2] + col) : 0;
+        }
+        Core::add(d_weights, values, T::along_head(d_y, step));
+      }
     }
     Core::commit();
     Core::wait();
@@ -119,6 +147,14 @@ class Consumer {
       HB_UNROLL
       for (int index = 0; index < kGroupRows / 2; ++index) {
         if (index / 4 * 8 + index % 2 < first_seeing[index / 2 % 2]) weights[index] = -INFINITY;
+      }
+    }
+    if constexpr (T::kIsGeneral) {
+      HB_UNROLL
+      for (int index = 0; index < kGroupRows / 2; ++index) {
+        const int column = index / 4 * 8 + lane_index() % 4 * 2 + index % 2;
+        if (at<int>(stage + T::kPositionsOffset + 4 * column) >= first_blind_[index / 2 % 2])
+          weights[index] = -INFINITY;
       }
     }
     Fragment narrow_weights[kPanelSteps];
@@ -137,8 +173,8 @@ class Consumer {
     Core::begin();
     HB_UNROLL
     for (int step = 0; step < kPanelSteps; ++step) {
-      Core::add(d_values_, narrow_weights[step], Operand<Along::kOutput>(d_y, step));
-      Core::add(d_keys_, d_scores[step], Operand<Along::kOutput>(stage, step));
+      Core::add(d_values_, narrow_weights[step], Operand<Along::kOutput>(T::slice_of(d_y), step));
+      Core::add(d_keys_, d_scores[step], Operand<Along::kOutput>(T::slice_of(stage), step));
     }
     Core::commit();
     Core::wait();
@@ -146,8 +182,10 @@ class Consumer {
     Core::settle(d_keys_);
   }
 
-  float d_keys_[T::kDim / 2] = {};
-  float d_values_[T::kDim / 2] = {};
+  float d_keys_[T::kSliceDim / 2] = {};
+  float d_values_[T::kSliceDim / 2] = {};
+  int first_blind_[2];  ///< For each of this thread's keys, the first position whose window is past it.
+  const Bf16* values_[2];
 };
 
 /// A part is [rows, 2 * kv_width], laid out as the end of d_qkv's rows.
@@ -165,7 +203,7 @@ __global__ void __launch_bounds__(T::kThreads, 1)
     T::run([&] { produce<T>(op, work, kv_head, dots); },
            [&](int group) {
              Consumer<T> consumer;
-             consumer.run(shape, work, group);
+             consumer.run(op.forward, work, kv_head, group);
              const int col = kv_head * shape.head_dim;
              if (work.part < 0) {
                consumer.store(shape, work, [&](int row) {
@@ -194,14 +232,14 @@ __global__ void sum_parts_kernel(Tensor d_qkv, AttentionShape shape, const KeySu
   }
 }
 
-template <bool Hopper, int Dim>
+template <bool Hopper, int Dim, bool IsGeneral>
 void launch(Context& context, const AttentionBackward& op, const float* dots, float* parts) {
-  using T = QueryStream<Hopper, Dim>;
+  using T = QueryStream<Hopper, Dim, IsGeneral>;
   const AttentionShape& shape = op.forward.batch.shape;
   const AttentionSchedule& schedule = schedule_of(op.forward.batch);
   context.launch(key_gradient_kernel<T>,
-                 {static_cast<unsigned>(schedule.keys.size() * shape.kv_heads), T::kThreads, T::kSharedBytes},
-                 op, schedule.keys.data(), dots, parts);
+                 {dim3(schedule.keys.size() * shape.kv_heads, T::kSlices), T::kThreads, T::kSharedBytes}, op,
+                 schedule.keys.data(), dots, parts);
   context.launch(sum_parts_kernel, {dim3(schedule.key_sums.size(), T::kGroups * kGroupRows), 256}, op.d_qkv,
                  shape, schedule.key_sums.data(), parts);
 }
@@ -209,8 +247,8 @@ void launch(Context& context, const AttentionBackward& op, const float* dots, fl
 }  // namespace
 
 void enqueue_key_gradients(Context& context, const AttentionBackward& op, const float* dots, float* parts) {
-  dispatch_head(context, op.forward.batch.shape, [&](auto hopper, auto dim) {
-    launch<decltype(hopper)::value, decltype(dim)::value>(context, op, dots, parts);
+  dispatch_head(context, op.forward, [&]<bool Hopper, int Dim, bool IsGeneral> {
+    launch<Hopper, Dim, IsGeneral>(context, op, dots, parts);
   });
 }
 

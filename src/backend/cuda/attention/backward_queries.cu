@@ -41,8 +41,8 @@ HB_DEVICE void consume(const AttentionBackward& op, const QueryWork& work, int k
   const float scale = score_scale(shape);
 
   typename T::Pipeline ring;
-  float sums[T::kDim / 2] = {};
-  for (int first = 0; first < work.end_key; first += kKeyTile) {
+  float sums[T::kSliceDim / 2] = {};
+  for (int first = T::kIsGeneral ? work.first_key : 0; first < work.end_key; first += kKeyTile) {
     const Shared keys = ring.take();
     float scores[kKeyTile / 2] = {};
     float d_weights[kKeyTile / 2] = {};
@@ -59,6 +59,7 @@ HB_DEVICE void consume(const AttentionBackward& op, const QueryWork& work, int k
     Core::settle(scores);
     Core::settle(d_weights);
     own.mask(scores, first);
+    if constexpr (T::kIsGeneral) own.mask_old(scores, first, shape);
     HB_UNROLL
     for (int index = 0; index < kKeyTile / 2; ++index) {
       const int half = index / 2 % 2;
@@ -71,7 +72,7 @@ HB_DEVICE void consume(const AttentionBackward& op, const QueryWork& work, int k
     Core::begin();
     HB_UNROLL
     for (int step = 0; step < kPanelSteps; ++step)
-      Core::add(sums, d_scores[step], Operand<Along::kOutput>(keys, step));
+      Core::add(sums, d_scores[step], Operand<Along::kOutput>(T::slice_of(keys), step));
     Core::commit();
     Core::wait();
     Core::settle(sums);
@@ -82,8 +83,8 @@ HB_DEVICE void consume(const AttentionBackward& op, const QueryWork& work, int k
     if (!own.is_real[half]) continue;
     const Query& query = own.queries[half];
     const float gain = scale / kLog2e;
-    for_own_pairs(sums, half, shape.head_dim, [&](int col, float a, float b) {
-      store_pair(query.in<Bf16>(op.d_qkv, shape.head_dim) + col, a * gain, b * gain);
+    for_own_pairs(sums, half, shape.head_dim - T::first_column(), [&](int col, float a, float b) {
+      store_pair(query.in<Bf16>(op.d_qkv, shape.head_dim) + T::first_column() + col, a * gain, b * gain);
     });
     all_dots[Index{query.row} * shape.heads + query.head] = dots[half];
   }
@@ -107,14 +108,23 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   }
 }
 
-template <bool Hopper, int Dim>
+/// Turns each query's dot into its term of its sink's gradient.
+__global__ void sink_terms_kernel(const __grid_constant__ Attention op, float* dots) {
+  await_inputs();
+  for (Index index = thread_in_grid(); index < op.log_sum.size(); index += threads_in_grid()) {
+    const float sink = op.sinks.row<float>()[index % op.batch.shape.heads];
+    dots[index] *= -exp2_fast(sink * kLog2e - op.log_sum.row<float>()[index]);
+  }
+}
+
+template <bool Hopper, int Dim, bool IsGeneral>
 void launch(Context& context, const AttentionBackward& op, float* dots) {
-  using T = KeyStream<Hopper, Dim, sequence_groups(Hopper)>;
+  using T = KeyStream<Hopper, Dim, sequence_groups(Hopper, Dim), IsGeneral>;
   const std::span<const QueryWork> works = schedule_of(op.forward.batch).prefill;
   context.launch(
       query_gradient_kernel<T>,
-      {static_cast<unsigned>(works.size() * op.forward.batch.shape.kv_heads), T::kThreads, T::kSharedBytes},
-      op, works.data(), dots);
+      {dim3(works.size() * op.forward.batch.shape.kv_heads, T::kSlices), T::kThreads, T::kSharedBytes}, op,
+      works.data(), dots);
 }
 
 }  // namespace
@@ -122,13 +132,17 @@ void launch(Context& context, const AttentionBackward& op, float* dots) {
 void enqueue(Context& context, const AttentionBackward& op) {
   const AttentionShape& shape = op.forward.batch.shape;
   const Index dot_count = round_up(op.d_y.rows * shape.heads, 4);
-  const Index part_size = Index{sequence_groups(context.is_hopper())} * kGroupRows * 2 * shape.kv_width();
+  const Index part_size =
+      Index{sequence_groups(context.is_hopper(), shape.head_dim)} * kGroupRows * 2 * shape.kv_width();
   auto* dots = static_cast<float*>(
       context.scratch(4 * (dot_count + schedule_of(op.forward.batch).key_parts * part_size)));
-  dispatch_head(context, shape, [&](auto hopper, auto dim) {
-    launch<decltype(hopper)::value, decltype(dim)::value>(context, op, dots);
+  dispatch_head(context, op.forward, [&]<bool Hopper, int Dim, bool IsGeneral> {
+    launch<Hopper, Dim, IsGeneral>(context, op, dots);
   });
   enqueue_key_gradients(context, op, dots, dots + dot_count);
+  if (!op.d_sinks) return;
+  context.launch(sink_terms_kernel, context.strided(dot_count), op.forward, dots);
+  add_column_sums(context, dense(dots, DType::kF32, op.d_y.rows, shape.heads), op.d_sinks.row<float>());
 }
 
 }  // namespace halfbyte::cuda

@@ -8,14 +8,16 @@
 namespace halfbyte::cuda {
 namespace {
 
-/// One segment's keys against a group's queries.
-template <typename T>
-struct Segment : Weighted<T::kDim> {
+/// One segment's keys against a group's queries, and `Width` columns of its values: all, or the block's
+/// slice.
+template <typename T, int Width>
+struct Segment : Weighted<Width> {
   using Core = typename T::Core;
-  using Weighted<T::kDim>::sums;
+  using Weighted<Width>::sums;
 
   HB_DEVICE Segment(typename T::Pipeline& ring, const Fragment (&queries)[T::kSteps], const OwnQueries& own,
-                    float scale, int first_key, int end_key) {
+                    const AttentionShape& shape, int first_key, int end_key) {
+    const float scale = score_scale(shape);
     for (int first = first_key; first < end_key; first += kKeyTile) {
       const Shared stage = ring.take();
       float scores[kKeyTile / 2] = {};
@@ -28,8 +30,10 @@ struct Segment : Weighted<T::kDim> {
       Core::wait();
       Core::settle(scores);
       own.mask(scores, first);
+      if constexpr (T::kIsGeneral) own.mask_old(scores, first, shape);
       this->exponentiate(scores, scale);
-      add_values(scores, stage + T::kTileBytes);
+      const Shared values = stage + T::kTileBytes;
+      add_values(scores, Width == T::kDim ? values : T::slice_of(values));
       ring.release();
     }
     this->end_segment();
@@ -57,12 +61,18 @@ HB_DEVICE void attend_in_turn(const Attention& op, const QueryWork& work, int kv
   const OwnQueries own(op.batch, work, kv_head);
   Fragment queries[T::kSteps];
   own.load(queries, op.queries, shape.head_dim);
-  Weighted<T::kDim> whole;
-  for (int first = 0; first < work.end_key; first += kSegment) {
-    whole.append(
-        Segment<T>(ring, queries, own, score_scale(shape), first, min(first + kSegment, work.end_key)));
+  Weighted<T::kSliceDim> whole;
+  if constexpr (T::kIsGeneral) {
+    whole.rows[0] = first_softmax(op, own.queries[0]);
+    whole.rows[1] = first_softmax(op, own.queries[1]);
   }
-  whole.store_outputs(op, own);
+  const int first_key = T::kIsGeneral ? work.first_key : 0;
+  for (int first = first_key / kSegment * kSegment; first < work.end_key; first += kSegment) {
+    whole.append(Segment<T, T::kSliceDim>(ring, queries, own, shape,
+                                          T::kIsGeneral ? max(first, first_key) : first,
+                                          min(first + kSegment, work.end_key)));
+  }
+  whole.store_outputs(op, own, T::first_column());
 }
 
 template <typename T>
@@ -92,7 +102,7 @@ HB_DEVICE void attend_to_segment(typename T::Pipeline& ring, const Attention& op
   own.load(queries, op.queries, shape.head_dim);
   float* const results[] = {store.find(shape, own.queries[0], work.first_key / kSegment),
                             store.find(shape, own.queries[1], work.first_key / kSegment)};
-  Segment<T>(ring, queries, own, score_scale(shape), work.first_key, work.end_key)
+  Segment<T, T::kDim>(ring, queries, own, shape, work.first_key, work.end_key)
       .store_segment(results, own, shape.head_dim);
 }
 
@@ -108,7 +118,9 @@ HB_DEVICE void prefetch_segment(const KvStore& kv, const std::int32_t* pages, co
 
 /// A block waits on each of its steps in turn, so a processor wants as many as its shared memory holds.
 template <typename T>
-constexpr int kDecodeResidents = T::kDim == 64 ? 3 : 2;
+constexpr int kDecodeResidents = T::kDim == 64    ? 3
+                                 : T::kDim == 128 ? 2
+                                                  : 1;
 
 template <typename T>
 __global__ void __launch_bounds__(T::kThreads, T::kHopper ? kDecodeResidents<T> : 1)
@@ -145,7 +157,8 @@ __global__ void __launch_bounds__(T::kThreads, T::kHopper ? kDecodeResidents<T> 
   }
 }
 
-/// A warp for each query of each decode row.
+/// A warp for each query of each decode row, and for each slice of a wide head.
+template <bool IsGeneral>
 __global__ void merge_kernel(const __grid_constant__ Attention op, SegmentStore store) {
   const AttentionShape& shape = op.batch.shape;
   const int index = static_cast<int>(thread_in_grid() / kWarp);
@@ -153,15 +166,17 @@ __global__ void merge_kernel(const __grid_constant__ Attention op, SegmentStore 
                     min(index, static_cast<int>(op.y.rows) * shape.heads - 1));
   const int segments = store.first_segment[query.row + 1] - store.first_segment[query.row];
   const float* result = store.find(shape, query, 0);
-  const int col = 4 * lane_index();
+  const int col = 4 * lane_index() + (IsGeneral ? blockIdx.y * kNarrowHeadDim : 0);
+  const int first_segment =
+      IsGeneral ? shape.first_seen(*op.batch.positions.row<int>(query.row)) / kSegment : 0;
   await_inputs();
   if (index >= op.y.rows * shape.heads || segments == 0 || col >= shape.head_dim) return;
-  Softmax whole;
+  Softmax whole = IsGeneral ? first_softmax(op, query) : Softmax{};
   float4 sums = {};
   // All of a round's loads are in flight at once.
   constexpr int kRound = 8;
 #pragma unroll 1
-  for (int first = 0; first < segments; first += kRound) {
+  for (int first = first_segment; first < segments; first += kRound) {
     float4 own[kRound];
     float2 softmax[kRound];
     HB_UNROLL
@@ -185,16 +200,16 @@ __global__ void merge_kernel(const __grid_constant__ Attention op, SegmentStore 
   if (col == 0) store_log_sum(op, query, whole);
 }
 
-template <bool Hopper, int Dim>
+template <bool Hopper, int Dim, bool IsGeneral>
 void launch(Context& context, const Attention& op, const SegmentStore& store) {
   const AttentionSchedule& schedule = schedule_of(op.batch);
-  using Prefill = KeyStream<Hopper, Dim, sequence_groups(Hopper)>;
+  using Prefill = KeyStream<Hopper, Dim, sequence_groups(Hopper, Dim), IsGeneral>;
   context.launch(prefill_kernel<Prefill>,
-                 {static_cast<unsigned>(schedule.prefill.size() * op.batch.shape.kv_heads), Prefill::kThreads,
-                  Prefill::kSharedBytes},
+                 {dim3(schedule.prefill.size() * op.batch.shape.kv_heads, Prefill::kSlices),
+                  Prefill::kThreads, Prefill::kSharedBytes},
                  op, schedule.directory, schedule.prefill.data());
   if (schedule.segments == 0) return;
-  using Decode = KeyStream<Hopper, Dim, 1>;
+  using Decode = KeyStream<Hopper, Dim, 1, IsGeneral>;
   context.launch(decode_kernel<Decode>,
                  {static_cast<unsigned>((Hopper ? kDecodeResidents<Decode> : 2) * context.processors()),
                   Decode::kThreads, Decode::kSharedBytes},
@@ -214,14 +229,16 @@ void enqueue(Context& context, const Attention& op) {
   if (op.kv.dtype == DType::kU8) {
     attend_to_int8(context, op, store);
   } else {
-    dispatch_head(context, shape, [&](auto hopper, auto dim) {
-      launch<decltype(hopper)::value, decltype(dim)::value>(context, op, store);
+    dispatch_head(context, op, [&]<bool Hopper, int Dim, bool IsGeneral> {
+      launch<Hopper, Dim, IsGeneral>(context, op, store);
     });
   }
   if (schedule.segments == 0) return;
-  context.launch(merge_kernel,
-                 {static_cast<unsigned>(ceil_div(op.y.rows * shape.heads, kMergeWarps)), kMergeWarps * kWarp},
-                 op, store);
+  context.launch(
+      is_general(op) ? merge_kernel<true> : merge_kernel<false>,
+      {dim3(ceil_div(op.y.rows * shape.heads, kMergeWarps), ceil_div(shape.head_dim, kNarrowHeadDim)),
+       kMergeWarps * kWarp},
+      op, store);
 }
 
 }  // namespace halfbyte::cuda

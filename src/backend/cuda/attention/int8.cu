@@ -283,7 +283,7 @@ void launch(Context& context, const Attention& op, const SegmentStore& store) {
   const Index residents = std::min<Index>(
       card.sharedMemPerMultiprocessor / (kSharedBytes + card.reservedSharedMemPerBlock), kMostResidents);
   const Items prefill{schedule.prefill.data(), static_cast<int>(schedule.prefill.size()),
-                      sequence_groups(context.is_hopper()) * kGroupRows, op.batch.shape.kv_heads};
+                      sequence_groups(context.is_hopper(), Dim) * kGroupRows, op.batch.shape.kv_heads};
   const auto blocks =
       static_cast<unsigned>(prefill.count * prefill.kv_heads * prefill.most_queries / kQueries);
   context.launch(int8_kernel<Dim, true>, {blocks, kWarp, kSharedBytes}, op, schedule.directory, prefill,
@@ -298,7 +298,7 @@ void launch(Context& context, const Attention& op, const SegmentStore& store) {
 
 void attend_to_int8(Context& context, const Attention& op, const SegmentStore& store) {
   constexpr std::array kLaunchers = {&launch<32>, &launch<64>, &launch<96>, &launch<128>};
-  static_assert(kLaunchers.size() * int8::kBlock == kMaxHeadDim);
+  static_assert(kLaunchers.size() * int8::kBlock == kNarrowHeadDim);
   kLaunchers[op.kv.head_dim / int8::kBlock - 1](context, op, store);
 }
 

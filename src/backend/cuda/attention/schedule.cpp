@@ -41,6 +41,7 @@ std::size_t Stager::append(const std::vector<T>& values) {
 std::span<const std::byte> Stager::prepare(const Batch& batch, const AttentionShape& shape, bool hopper) {
   shape_ = shape;
   head_rows_ = std::ssize(batch.head_rows);
+  spans_ = batch.spans;
   positions_.clear();
   slots_.clear();
   first_segment_.assign(1, 0);
@@ -52,14 +53,14 @@ std::span<const std::byte> Stager::prepare(const Batch& batch, const AttentionSh
     }
   }
   plan_decode(batch);
-  plan_prefill(batch, sequence_groups(hopper) * kGroupRows);
-  plan_keys(batch, sequence_groups(hopper) * kGroupRows);
+  plan_prefill(batch, sequence_groups(hopper, shape.head_dim) * kGroupRows);
+  plan_keys(batch, sequence_groups(hopper, shape.head_dim) * kGroupRows);
 
   // What a graph's kernels take as arguments comes first, at offsets that the number of rows decides.
   image_.resize(sizeof(Directory));
   offsets_ = {append(batch.tokens),   append(positions_),  append(slots_),  append(batch.head_rows),
               append(first_segment_), append(batch.pages), append(decode_), append(prefill_),
-              append(keys_),          append(key_sums_)};
+              append(keys_),          append(key_sums_),   append(spans_)};
   return image_;
 }
 
@@ -72,10 +73,12 @@ void Stager::plan_decode(const Batch& batch) {
   for (std::size_t index = 0; index < batch.spans.size(); ++index) {
     const Span& span = batch.spans[index];
     if (!decodes(span)) continue;
-    const int shared = index == 0 ? 0 : shared_segments(batch, batch.spans[index - 1], span);
+    const int first_key = first_tile(span.start);
+    const bool may_share = index > 0 && first_key == 0 && first_tile(batch.spans[index - 1].start) == 0;
+    const int shared = !may_share ? 0 : shared_segments(batch, batch.spans[index - 1], span);
     const int queries = span.rows * group;
     open.resize(span.start / kSegment + 1);
-    for (int segment = 0; segment < std::ssize(open); ++segment) {
+    for (int segment = first_key / kSegment; segment < std::ssize(open); ++segment) {
       if (segment < shared && decode_[open[segment]].queries + queries <= kGroupRows) {
         decode_[open[segment]].queries += queries;
         continue;
@@ -83,7 +86,8 @@ void Stager::plan_decode(const Batch& batch) {
       for (int first = 0; first < queries; first += kGroupRows) {
         open[segment] = decode_.size();
         decode_.push_back({span, span.first_row * group + first, std::min(kGroupRows, queries - first),
-                           segment * kSegment, std::min((segment + 1) * kSegment, span.start + span.rows)});
+                           std::max(segment * kSegment, first_key),
+                           std::min((segment + 1) * kSegment, span.start + span.rows)});
       }
     }
   }
@@ -98,14 +102,17 @@ void Stager::plan_prefill(const Batch& batch, int at_once) {
   for (const Span& span : batch.spans) {
     for (int first = 0; first < span.rows * group && !decodes(span); first += at_once) {
       const int queries = std::min(at_once, span.rows * group - first);
-      prefill_.push_back(
-          {span, span.first_row * group + first, queries, 0, span.start + (first + queries - 1) / group + 1});
+      prefill_.push_back({span, span.first_row * group + first, queries,
+                          first_tile(span.start + first / group),
+                          span.start + (first + queries - 1) / group + 1});
     }
   }
-  std::ranges::stable_sort(prefill_, std::greater{}, &QueryWork::end_key);
+  std::ranges::stable_sort(prefill_, std::greater{},
+                           [](const QueryWork& work) { return work.end_key - work.first_key; });
 }
 
-/// A packed row's keys are seen by the rows from it to the end of its span, or of its children if it has any.
+/// A packed row's keys are seen by the rows from it to the end of its span, or of its children if it has any,
+/// unless a window ends first.
 void Stager::plan_keys(const Batch& batch, int at_once) {
   const int group = shape_.heads / shape_.kv_heads;
   keys_.clear();
@@ -114,10 +121,12 @@ void Stager::plan_keys(const Batch& batch, int at_once) {
   for (auto span = batch.spans.begin(); span != batch.spans.end() && span->page_table < 0; ++span) {
     auto last = span;
     while (last + 1 != batch.spans.end() && last[1].parent_row == span->first_row) ++last;
-    const int end_query = (last->first_row + last->rows) * group;
     for (int first = 0; first < span->rows; first += at_once) {
       const int row = span->first_row + first;
       const int rows = std::min(at_once, span->rows - first);
+      const int own_end = span->first_row + span->rows;
+      const bool ends_within = shape_.window > 0 && row + rows + shape_.window <= own_end;
+      const int end_query = (ends_within ? row + rows + shape_.window : last->first_row + last->rows) * group;
       const int seen_by = end_query - row * group;
       const int run = last == span ? seen_by : std::max(kMostQueriesInRun, ceil_div(seen_by, kMostRuns));
       const int runs = ceil_div(seen_by, run);
@@ -140,8 +149,11 @@ StagedBatch Stager::bind(void* device) {
     return dense(base + offset, DType::kI32, rows, 1);
   };
   const Directory directory{reinterpret_cast<const std::int32_t*>(base + offsets_.pages),
-                            at(offsets_.decode, decode_).data(), static_cast<std::int32_t>(decode_.size()),
-                            decode_.empty() ? 0 : std::ranges::max(decode_, {}, &QueryWork::queries).queries};
+                            at(offsets_.decode, decode_).data(),
+                            static_cast<std::int32_t>(decode_.size()),
+                            decode_.empty() ? 0 : std::ranges::max(decode_, {}, &QueryWork::queries).queries,
+                            at(offsets_.spans, spans_).data(),
+                            static_cast<std::int32_t>(spans_.size())};
   std::memcpy(image_.data(), &directory, sizeof directory);
   schedule_ = {.directory = static_cast<const Directory*>(device),
                .first_segment = at(offsets_.first_segment, first_segment_).data(),
@@ -149,7 +161,8 @@ StagedBatch Stager::bind(void* device) {
                .prefill = at(offsets_.prefill, prefill_),
                .keys = at(offsets_.keys, keys_),
                .key_sums = at(offsets_.key_sums, key_sums_),
-               .key_parts = key_sums_.empty() ? 0 : key_sums_.back().first_part + key_sums_.back().parts};
+               .key_parts = key_sums_.empty() ? 0 : key_sums_.back().first_part + key_sums_.back().parts,
+               .spans = spans_};
   const Index rows = std::ssize(positions_);
   return {shape_,
           column(offsets_.tokens, rows),

@@ -4,7 +4,7 @@
 //
 // Keys are taken in tiles of 64 and segments of 256, by absolute position. Each segment's softmax starts
 // afresh, and segments merge from left to right. A prefill runs them in turn and a decode step side by side,
-// so both give the same bits.
+// so both give the same bits. Keys behind a window leave a softmax as it was, so their tiles may be skipped.
 //
 // A query is a (row, head) pair. The heads that share a KV head share its keys, so they are neighbouring
 // queries: query q is head q % group of row q / group.
@@ -21,10 +21,12 @@ namespace halfbyte::cuda {
 inline constexpr int kKeyTile = kPageTokens;
 inline constexpr int kSegment = 256;
 inline constexpr int kGroupRows = 64;  ///< Queries, or in backward keys, for each consumer group.
-using gpu::kMaxHeadDim;
+using gpu::kNarrowHeadDim;
 
-/// Consumer groups in the kernels that run whole sequences.
-HB_INLINE constexpr int sequence_groups(bool hopper) { return hopper ? 2 : 1; }
+/// Consumer groups in the kernels that run whole sequences. A wide head takes all of a thread's registers.
+HB_INLINE constexpr int sequence_groups(bool hopper, int head_dim) {
+  return hopper && head_dim <= kNarrowHeadDim ? 2 : 1;
+}
 
 /// Consecutive queries against positions [first_key, end_key) of a span's sequence.
 struct QueryWork {
@@ -58,6 +60,8 @@ struct Directory {
   const QueryWork* decode = nullptr;
   std::int32_t decode_count = 0;
   std::int32_t most_queries = 0;  ///< In any of `decode`.
+  const Span* spans = nullptr;
+  std::int32_t span_count = 0;
 };
 
 /// What `StagedBatch::schedule` points to. It is in host memory, and its pointers are the device's.
@@ -71,6 +75,7 @@ struct AttentionSchedule {
   std::span<const KeyWork> keys;
   std::span<const KeySum> key_sums;
   Index key_parts = 0;
+  std::span<const Span> spans;  ///< In host memory.
 
   /// A segment's result for a head: its weighted values, its maximum and its total, padded to 16 bytes.
   HB_INLINE static int segment_floats(const AttentionShape& shape) { return shape.head_dim + 4; }
@@ -93,6 +98,8 @@ class Stager {
   bool has_prefill() const { return !prefill_.empty(); }
 
  private:
+  /// Where the tile starts that holds the first key that a query at `position` sees.
+  int first_tile(int position) const { return shape_.first_seen(position) / kKeyTile * kKeyTile; }
   void plan_decode(const Batch& batch);
   void plan_prefill(const Batch& batch, int at_once);
   void plan_keys(const Batch& batch, int at_once);
@@ -106,9 +113,11 @@ class Stager {
   std::vector<QueryWork> decode_, prefill_;
   std::vector<KeyWork> keys_;
   std::vector<KeySum> key_sums_;
+  std::vector<Span> spans_;
   std::vector<std::byte> image_;
   struct {
-    std::size_t tokens, positions, slots, head_rows, first_segment, pages, decode, prefill, keys, key_sums;
+    std::size_t tokens, positions, slots, head_rows, first_segment, pages, decode, prefill, keys, key_sums,
+        spans;
   } offsets_{};
   AttentionSchedule schedule_;
 };

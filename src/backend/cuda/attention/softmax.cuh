@@ -12,6 +12,11 @@ struct Softmax {
   float total = 0;
 };
 
+/// What a query's softmax starts from: nothing, or its head's sink.
+HB_DEVICE Softmax first_softmax(const Attention& op, const Query& query) {
+  return op.sinks ? Softmax{op.sinks.row<float>()[query.head] * kLog2e, 1} : Softmax{};
+}
+
 /// Appends a segment to those before it. Prefill and decode both go through this, and nothing else.
 struct Merge {
   HB_DEVICE Merge(Softmax& whole, const Softmax& segment) {
@@ -105,13 +110,13 @@ struct Weighted {
   }
 
   template <bool IsInterleaved = false>
-  HB_DEVICE void store_outputs(const Attention& op, const OwnQueries& own) const {
+  HB_DEVICE void store_outputs(const Attention& op, const OwnQueries& own, int first_column = 0) const {
     HB_UNROLL
     for (int half = 0; half < 2; ++half) {
       if (!own.is_real[half]) continue;
       const float inverse = 1.0F / rows[half].total;
-      for_pairs<IsInterleaved>(half, op.batch.shape.head_dim, [&](int col, float a, float b) {
-        store_output(op, own.queries[half], col, a * inverse, b * inverse);
+      for_pairs<IsInterleaved>(half, op.batch.shape.head_dim - first_column, [&](int col, float a, float b) {
+        store_output(op, own.queries[half], first_column + col, a * inverse, b * inverse);
       });
       if (lane_index() % 4 == 0) store_log_sum(op, own.queries[half], rows[half]);
     }

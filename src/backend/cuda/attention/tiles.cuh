@@ -55,12 +55,18 @@ struct Query {
   int head;
 };
 
-/// Heads are padded with zeros to `Dim` values: one or two squares side by side.
-template <bool IsHopper, int Dim, int Groups>
+/// Heads are padded with zeros to `Dim` values: one, two or four squares side by side. Only `IsGeneral`
+/// kernels know of windows and sinks.
+template <bool IsHopper, int Dim, int Groups, bool IsGeneral>
 struct HeadTiling {
   using Core = Mma<IsHopper>;
   static constexpr bool kHopper = IsHopper;
   static constexpr int kDim = Dim;
+  static constexpr bool kIsGeneral = IsGeneral;
+  /// Registers hold sums for only so many of a head's columns, so the blocks along y each take a slice of a
+  /// wide head, and each computes all its scores.
+  static constexpr int kSliceDim = Dim < kNarrowHeadDim ? Dim : kNarrowHeadDim;
+  static constexpr int kSlices = Dim / kSliceDim;
   static constexpr int kSteps = Dim / kStep;
   static constexpr int kTileBytes = Dim / kPanelCols * kSquareBytes;  ///< 64 keys, values or queries.
   static constexpr int kGroups = Groups;
@@ -68,6 +74,10 @@ struct HeadTiling {
   /// Hopper has several blocks of one group to a processor. Elsewhere one is alone, and needs more producers.
   static constexpr int kProducers = IsHopper && Groups == 1 ? kWarp : kGroupThreads;
   static constexpr int kThreads = kConsumers + kProducers;
+
+  HB_DEVICE static int first_column() { return kSlices == 1 ? 0 : static_cast<int>(blockIdx.y) * kSliceDim; }
+  /// The squares of a tile from that column on.
+  HB_DEVICE static Shared slice_of(Shared tile) { return tile + first_column() / kPanelCols * kSquareBytes; }
 
   /// A tile as the operand of a product that sums along the head.
   HB_DEVICE static Operand<Along::kSum> along_head(Shared tile, int step) {
@@ -106,10 +116,10 @@ struct HeadTiling {
 };
 
 /// For kernels that hold queries and stream keys and values by them. A stage is a tile of each.
-template <bool Hopper, int Dim, int Groups>
-struct KeyStream : HeadTiling<Hopper, Dim, Groups> {
-  using Base = HeadTiling<Hopper, Dim, Groups>;
-  static constexpr int kStages = Groups == 1 ? 3 : 4;
+template <bool Hopper, int Dim, int Groups, bool IsGeneral>
+struct KeyStream : HeadTiling<Hopper, Dim, Groups, IsGeneral> {
+  using Base = HeadTiling<Hopper, Dim, Groups, IsGeneral>;
+  static constexpr int kStages = !Hopper && Dim > kNarrowHeadDim ? 1 : Groups == 1 ? 3 : 4;
   static constexpr int kStageBytes = 2 * Base::kTileBytes;
   using Pipeline = Ring<Hopper, kStages, kStageBytes, kStages * kStageBytes>;
   static constexpr int kSharedBytes = kStages * kStageBytes + Pipeline::kBarrierBytes;
@@ -196,6 +206,17 @@ struct OwnQueries {
     }
   }
 
+  /// The same for keys that are behind their query's window.
+  HB_DEVICE void mask_old(float (&scores)[kKeyTile / 2], int first_key, const AttentionShape& shape) const {
+    const int oldest[] = {shape.first_seen(positions[0]), shape.first_seen(positions[1])};
+    if (first_key >= max(oldest[0], oldest[1])) return;
+    const int first = first_key + lane_index() % 4 * 2;
+    HB_UNROLL
+    for (int index = 0; index < kKeyTile / 2; ++index) {
+      if (index / 4 * 8 + index % 2 < oldest[index / 2 % 2] - first) scores[index] = -INFINITY;
+    }
+  }
+
   Query queries[2];
   bool is_real[2];
   int positions[2];
@@ -216,11 +237,19 @@ HB_DEVICE void store_pair(Bf16* to, float a, float b) {
 }
 HB_DEVICE void store_pair(float* to, float a, float b) { *reinterpret_cast<float2*>(to) = {a, b}; }
 
-/// Calls `f(hopper, dim)` with compile-time constants.
-void dispatch_head(const Context& context, const AttentionShape& shape, auto f) {
-  const auto with_dim = [&](auto hopper) {
-    shape.head_dim <= 64 ? f(hopper, std::integral_constant<int, 64>{})
-                         : f(hopper, std::integral_constant<int, 128>{});
+inline bool is_general(const Attention& op) {
+  return op.batch.shape.head_dim > kNarrowHeadDim || op.batch.shape.window > 0 || op.sinks;
+}
+
+/// Calls `f.operator()<Hopper, Dim, IsGeneral>()`.
+void dispatch_head(const Context& context, const Attention& op, auto f) {
+  const AttentionShape& shape = op.batch.shape;
+  const auto with_dim = [&]<bool Hopper>(std::bool_constant<Hopper>) {
+    if (shape.head_dim > kNarrowHeadDim) return f.template operator()<Hopper, 256, true>();
+    if (shape.head_dim > 64)
+      return is_general(op) ? f.template operator()<Hopper, 128, true>()
+                            : f.template operator()<Hopper, 128, false>();
+    is_general(op) ? f.template operator()<Hopper, 64, true>() : f.template operator()<Hopper, 64, false>();
   };
   context.is_hopper() ? with_dim(std::true_type{}) : with_dim(std::false_type{});
 }

@@ -68,6 +68,12 @@ HB_DEVICE float exp2_fast(float x) {
 HB_DEVICE float exp_fast(float x) { return exp2_fast(x * kLog2e); }
 HB_DEVICE float sigmoid(float x) { return __fdividef(1.0F, 1.0F + exp_fast(-x)); }
 
+/// The derivative of x * sigmoid(x).
+HB_DEVICE float silu_slope(float x) {
+  const float open = sigmoid(x);
+  return open * (1 + x * (1 - open));
+}
+
 HB_DEVICE std::uint32_t pack_pair(float low, float high) {
   std::uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -16,11 +16,12 @@ HB_DEVICE uint4* row_cache() {
   return reinterpret_cast<uint4*>(dynamic_shared);
 }
 
+inline constexpr int kMostRowThreads = 512;
+
 /// The number of threads, and so the order of every sum along a row, depends on its width alone.
 inline Grid row_grid(Index rows, Index cols) {
-  constexpr Index kMostThreads = 512;
   return {static_cast<unsigned>(rows),
-          static_cast<int>(std::min(round_up(cols / Eight::kSize, kWarp), kMostThreads)),
+          static_cast<int>(std::min<Index>(round_up(cols / Eight::kSize, kWarp), kMostRowThreads)),
           static_cast<int>(2 * cols)};
 }
 

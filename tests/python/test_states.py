@@ -1,0 +1,118 @@
+"""Models whose sequences keep a state besides their pages: for DeltaNet, or for a sliding window."""
+
+import numpy as np
+import pytest
+from support import make_model, open_engine, sampling, train
+
+_generator = np.random.default_rng(0)
+_STEM = _generator.integers(256, size=330).tolist()
+PROMPTS = [
+    _STEM[:shared] + _generator.integers(256, size=own).tolist()
+    for shared, own in [(0, 1), (0, 13), (0, 64), (0, 65), (330, 3), (150, 70), (150, 50)]
+]
+PROMPTS += [PROMPTS[1], PROMPTS[1], PROMPTS[5]]
+SAMPLING = sampling(max_tokens=70, temperature=0.9, ignore_eos=True)
+
+_SMALL = {"architectures": None, "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64}
+_SMALL |= {"num_attention_heads": 2, "num_experts": 4, "max_position_embeddings": 1024}
+_SMALL |= {"tie_word_embeddings": True}  # So that it repeats itself, and many drafts are right.
+_WINDOW = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+_DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "full_attention_interval": 2}
+_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "shared_expert_intermediate_size": 32}
+CONFIGS = {
+    "qwen3_5_moe_text": {**_DELTA, "head_dim": 256},
+    "gemma3_text": {**_WINDOW, "head_dim": 256, "initializer_range": 0.02, "tie_word_embeddings": False},
+    "gpt_oss": _WINDOW,
+}
+# A ring is as long as the window and a step's rows, so this makes sequences go round it.
+RINGS = {"engine.prefill_tokens": 64}
+
+
+def bits(rollouts):
+    return [(rollout.response, rollout.log_probs.tobytes()) for rollout in rollouts]
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def model(request, tmp_path_factory):
+    config = {**_SMALL, "model_type": request.param, **CONFIGS[request.param]}
+    return make_model(tmp_path_factory.mktemp(request.param), **config)
+
+
+@pytest.fixture(scope="module", params=["nvfp4", "mxfp8", "bf16"])
+def setup(request, model, device):
+    """A function that opens an engine, and what one samples that has no ring and no prefix cache."""
+
+    def open_with(settings):
+        return open_engine(
+            model, {"recipe.preset": request.param, "engine.device": device} | settings, poison=True
+        )
+
+    plain = open_with({"engine.prefix_cache": False, "sampling.max_tokens": 70})
+    return open_with, plain.generate(PROMPTS, SAMPLING)
+
+
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_the_trainer_has_the_samplers_bits(setup, tokens):
+    open_with, expected = setup
+    scores = open_with({"engine.micro_batch_tokens": tokens}).score(
+        PROMPTS, [r.response for r in expected], 0.9
+    )
+    assert [score.tobytes() for score in scores] == [rollout.log_probs.tobytes() for rollout in expected]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"engine.prefill_tokens": 7}, RINGS | {"engine.max_sequences": 2}], ids=str
+)
+def test_chunks_and_batch_mates_change_no_bit(setup, settings):
+    open_with, expected = setup
+    assert bits(open_with(settings).generate(PROMPTS, SAMPLING)) == bits(expected)
+
+
+def test_preemption_changes_no_bit(setup):
+    open_with, expected = setup
+    engine = open_with(RINGS | {"engine.kv_tokens": 512, "sampling.max_tokens": 70})
+    assert bits(engine.generate(PROMPTS, SAMPLING)) == bits(expected)
+    assert engine.sampler_counters()["preemptions"] > 0
+
+
+def test_a_prompt_that_comes_again_is_spared_its_whole_pages(setup):
+    open_with, expected = setup
+    engine = open_with(RINGS)
+    engine.generate(PROMPTS[4:5], SAMPLING, seed=1)
+    assert bits(engine.generate(PROMPTS[4:5], SAMPLING)) == bits(expected[4:5])
+    assert engine.sampler_counters()["cached_tokens"] == 320
+
+
+def test_a_next_turn_goes_on_from_the_last_whole_page_of_the_response(model, device):
+    engine = open_engine(model, {"engine.device": device} | RINGS, poison=True)
+    # Only a cache with room for several sequences has states to spare.
+    engine.generate([[1], [2], [3], [4]], sampling(max_tokens=500, stop_token_ids=list(range(257))))
+    (first,) = engine.generate(PROMPTS[4:5], SAMPLING)
+    prompt = [*PROMPTS[4], *first.response, 5, 6, 7]
+    (second,) = engine.generate([prompt], SAMPLING)
+    assert engine.sampler_counters()["cached_tokens"] == 384
+    assert engine.score([prompt], [second.response], 0.9)[0].tobytes() == second.log_probs.tobytes()
+
+
+def test_drafts_change_no_bit(model, device):
+    drafting, plain = (
+        open_engine(model, {"engine.device": device} | RINGS | more, poison=True)
+        for more in ({}, {"engine.draft_tokens": 0})
+    )
+    prompts, greedy = (
+        [[1, 2, 3] * 5, [9], [9], [4, 4] * 100],
+        sampling(max_tokens=150, temperature=0, ignore_eos=True),
+    )
+    assert bits(drafting.generate(prompts, greedy)) == bits(plain.generate(prompts, greedy))
+    counters = drafting.sampler_counters()
+    assert 0 < counters["accepted_tokens"] < counters["drafted_tokens"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"lora.rank": 4}, {"rl.max_staleness": 2, "rl.kv_on_update": "recompute"}], ids=str
+)
+def test_a_run_has_no_gap(model, tmp_path, device, settings):
+    rows = train(model, tmp_path, device=device, steps=3, set=settings)
+    assert sum(row["tokens_checked"] for row in rows) > 0
+    assert all(row["logprob_diff_max"] == 0 for row in rows if row["tokens_checked"])
+    assert all(row["grad_norm"] > 0 for row in rows)
