@@ -4,6 +4,7 @@
 
 #include "backend/cuda/attention/tiles.cuh"
 #include "backend/cuda/ops.h"
+#include "core/check.h"
 
 namespace halfbyte::cuda {
 namespace {
@@ -181,6 +182,8 @@ __global__ void gate_backward_kernel(const __grid_constant__ GateHeadsBackward o
 
 void rotate_any(Context& context, const RotateAndStore& op) {
   const AttentionShape& shape = op.batch.shape;
+  require(!op.kv.is_int8, "on a GPU, INT8 keys and values need plain heads of at most ", kNarrowHeadDim,
+          " values; set recipe.kv_format to bf16");
   context.launch(rotate_any_kernel, head_grid(context, op.qkv.rows * (shape.heads + 2 * shape.kv_heads)), op);
 }
 

@@ -180,15 +180,17 @@ __global__ void rotate_backward_kernel(const __grid_constant__ RotateBackward op
   shares.row<float>(blockIdx.x)[threadIdx.x] = total;
 }
 
+/// A block for each page of each head's keys, and of its values.
 __global__ void copy_page_kernel(CopyPage op) {
   await_inputs();
   auto* store = static_cast<std::byte*>(blockIdx.y == 0 ? op.kv.keys : op.kv.values);
+  const int first = static_cast<int>(blockIdx.z) * kPageTokens;
   const auto page = [&](int index) {
-    return reinterpret_cast<uint4*>(store + (blockIdx.x * op.kv.slots + Index{index} * kPageTokens) *
+    return reinterpret_cast<uint4*>(store + (blockIdx.x * op.kv.slots + Index{index} * kPageTokens + first) *
                                                 op.kv.row_bytes());
   };
-  const Index tokens =
-      op.kv.dtype == DType::kU8 ? round_up(op.tokens, kPageTokens) : op.tokens;  // An `Int8Page` has no rows.
+  // An `Int8Page` has no rows.
+  const int tokens = op.kv.dtype == DType::kU8 ? kPageTokens : min(op.tokens - first, kPageTokens);
   for (int piece = threadIdx.x; piece < tokens * op.kv.row_bytes() / 16; piece += blockDim.x)
     page(op.to)[piece] = page(op.from)[piece];
 }
@@ -234,7 +236,8 @@ void enqueue(Context& context, const RotateBackward& op) {
 }
 
 void enqueue(Context& context, const CopyPage& op) {
-  context.launch(copy_page_kernel, {dim3(op.kv.heads, 2), kThreads}, op);
+  if (op.tokens == 0) return;
+  context.launch(copy_page_kernel, {dim3(op.kv.heads, 2, ceil_div(op.tokens, kPageTokens)), kThreads}, op);
 }
 
 }  // namespace halfbyte::cuda

@@ -16,8 +16,7 @@ struct Segment : Weighted<Width> {
   using Weighted<Width>::sums;
 
   HB_DEVICE Segment(typename T::Pipeline& ring, const Fragment (&queries)[T::kSteps], const OwnQueries& own,
-                    const AttentionShape& shape, int first_key, int end_key) {
-    const float scale = score_scale(shape);
+                    const AttentionShape& shape, float scale, int first_key, int end_key) {
     for (int first = first_key; first < end_key; first += kKeyTile) {
       const Shared stage = ring.take();
       float scores[kKeyTile / 2] = {};
@@ -68,7 +67,7 @@ HB_DEVICE void attend_in_turn(const Attention& op, const QueryWork& work, int kv
   }
   const int first_key = T::kIsGeneral ? work.first_key : 0;
   for (int first = first_key / kSegment * kSegment; first < work.end_key; first += kSegment) {
-    whole.append(Segment<T, T::kSliceDim>(ring, queries, own, shape,
+    whole.append(Segment<T, T::kSliceDim>(ring, queries, own, shape, score_scale(shape),
                                           T::kIsGeneral ? max(first, first_key) : first,
                                           min(first + kSegment, work.end_key)));
   }
@@ -102,7 +101,7 @@ HB_DEVICE void attend_to_segment(typename T::Pipeline& ring, const Attention& op
   own.load(queries, op.queries, shape.head_dim);
   float* const results[] = {store.find(shape, own.queries[0], work.first_key / kSegment),
                             store.find(shape, own.queries[1], work.first_key / kSegment)};
-  Segment<T, T::kDim>(ring, queries, own, shape, work.first_key, work.end_key)
+  Segment<T, T::kDim>(ring, queries, own, shape, score_scale(shape), work.first_key, work.end_key)
       .store_segment(results, own, shape.head_dim);
 }
 
