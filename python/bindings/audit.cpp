@@ -13,9 +13,10 @@ using audit::Report;
 
 void construct(Audit* place, const std::filesystem::path& folder, const Settings& settings,
                std::optional<std::int64_t> random_seed, const std::vector<Tokens>& prompts,
-               const std::vector<Tokens>& responses, Index budget, const OwnRounding& rounding) {
-  new (place)
-      Audit(origin_of(folder, random_seed, rounding).merged(settings), settings, prompts, responses, budget);
+               const std::vector<Tokens>& responses, bool is_sampled, Index budget,
+               const OwnRounding& rounding) {
+  new (place) Audit(origin_of(folder, random_seed, rounding).merged(settings), settings, prompts, responses,
+                    is_sampled, budget);
 }
 
 void check(const std::filesystem::path& folder, const Settings& settings, Index budget) {
@@ -36,7 +37,7 @@ void bind_audit(nb::module_& module) {
       .def_prop_ro("settings", [](const Report& report) { return Settings{.recipe = report.recipe}; });
   nb::class_<Audit>(module, "Audit")
       .def("__init__", &construct, "folder"_a, "settings"_a, "random_seed"_a, "prompts"_a, "responses"_a,
-           "budget"_a, "rounding"_a = nb::none())
+           "is_sampled"_a, "budget"_a, "rounding"_a = nb::none())
       .def_static("check", &check)
       .def("step", &Audit::step, ReleaseGil())
       .def_prop_ro("steps_left", &Audit::steps_left)

@@ -34,7 +34,9 @@ def audit(config: Config, *, tokens: int, budget: str | None, is_text: bool) -> 
     config, files = files.calibrated(config, () if is_text else data.token_ids)
     prompts, responses = _gather(config, files, data, tokens, is_text)
     seed = config.native["rl"]["seed"] if config.model.random_weights else None
-    work = _core.Audit(files.folder, config.settings, seed, prompts, responses, budget_bytes, files.rounding)
+    work = _core.Audit(
+        files.folder, config.settings, seed, prompts, responses, not is_text, budget_bytes, files.rounding
+    )
     for warning in work.warnings:
         _log.warning(warning)
     steps = work.steps_left

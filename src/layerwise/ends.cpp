@@ -122,13 +122,12 @@ void Ends::score(std::size_t batch, const Tensor& stream, double temperature,
   }
 }
 
-void Ends::backward(const Tensor& stream, const Tensor& d_stream) {
+void Ends::backward(const Tensor& stream, Weighting weighting, const Tensor& d_stream) {
   Backend& backend = streamed_.backend;
   const HeadBuffers& head = buffers_.head;
   const LayerGradients no_layers;
   const std::vector<Tensor> frozen(streamed_.plain.parameters.size());
-  const auto d_log_prob = static_cast<float>(-1.0 / static_cast<double>(corpus_.tokens));
-  upload<float>(backend, head.d_log_prob.data, std::vector(kChunkRows, d_log_prob));
+  const auto share = static_cast<float>(1.0 / static_cast<double>(corpus_.tokens));
   for (std::size_t batch = 0; batch < corpus_.batches.size(); ++batch) {
     const Tensor rows = corpus_.rows_in(stream, batch);
     const BackwardPass pass{stage(batch), frozen, no_layers, buffers_.d_residual.top(rows.rows),
@@ -138,10 +137,13 @@ void Ends::backward(const Tensor& stream, const Tensor& d_stream) {
     backend.zero(pass.d_residual.data, pass.d_residual.bytes());
     const std::vector<Target>& targets = corpus_.batches[batch].targets;
     for (Index first = 0; first < std::ssize(targets); first += kChunkRows) {
-      const std::vector<HeadQuery> queries =
-          queries_for(std::span(targets).subspan(first, std::min(kChunkRows, std::ssize(targets) - first)));
-      upload<HeadQuery>(backend, head.queries, queries);
-      const Tensor head_rows = pass.batch.head_rows.slice(first, std::ssize(queries));
+      const auto chunk = std::span(targets).subspan(first, std::min(kChunkRows, std::ssize(targets) - first));
+      std::vector<float> d_log_probs;
+      for (const Target& target : chunk)
+        d_log_probs.push_back(weighting == Weighting::kAlternating && target.index % 2 == 1 ? share : -share);
+      upload<float>(backend, head.d_log_prob.data, d_log_probs);
+      upload<HeadQuery>(backend, head.queries, queries_for(chunk));
+      const Tensor head_rows = pass.batch.head_rows.slice(first, std::ssize(chunk));
       head_forward(pass, head, head_rows, pass.model.config.vocabulary);
       head_backward(pass, head, head_rows);
     }

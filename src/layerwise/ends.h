@@ -14,6 +14,14 @@ struct Divergence {
   Index agreements = 0;    ///< Tokens at which both have the same likeliest token.
 };
 
+/// How a gradient weighs the scored tokens' negative log-probs.
+enum class Weighting : std::uint8_t {
+  kMean,
+  /// The same with alternating signs, which sum to zero as a group's advantages do. On a policy's own samples
+  /// the mean has no signal for that policy, and for any other it is mostly the pull towards that policy.
+  kAlternating,
+};
+
 /// The ends of the model: from tokens to a stream, and from a stream to predictions.
 class Ends {
  public:
@@ -28,8 +36,8 @@ class Ends {
   /// Writes the log-probs of one batch's scored tokens, by sequence and token.
   void score(std::size_t batch, const Tensor& stream, double temperature,
              std::span<std::vector<float>> log_probs);
-  /// Writes the gradient of the mean negative log-prob with respect to `stream`.
-  void backward(const Tensor& stream, const Tensor& d_stream);
+  /// Writes the gradient with respect to `stream`.
+  void backward(const Tensor& stream, Weighting weighting, const Tensor& d_stream);
 
  private:
   struct Buffers {

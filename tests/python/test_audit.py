@@ -123,6 +123,20 @@ def test_gradients_are_the_trainers(model, result, device):
             assert row[f"norm_ratio_{name}"] == pytest.approx(norm / np.linalg.norm(other), rel=1e-4)
 
 
+def test_the_gradient_on_own_samples_has_weights_that_sum_to_zero(model):
+    prompts = [text[:5] for text in TEXTS[:2]]
+    flags = {"model": model, "data": [{"input_ids": ids} for ids in prompts], "device": "cpu"}
+    config = load_config(None, flags, {"sampling.max_tokens": 12, "sampling.ignore_eos": True})
+    result = audit(config, tokens=24, budget=None, is_text=False)
+
+    learner = hb.Learner.load(model, device="cpu", set={"sampling.ignore_eos": True})
+    response = learner.generate(prompts, max_tokens=12, seed=0, ignore_eos=True)[0].tokens
+    learner.backward(prompts[:1], [response], [np.resize([1, -1], 12) / 12])
+    named = learner._engine.gradients()
+    norm = np.linalg.norm(np.concatenate([named[name].ravel() for name in named if "layers." in name]))
+    assert result["backward"]["dequantized"]["norm"] == pytest.approx(norm, rel=1e-3)
+
+
 def test_the_budget_goes_to_the_layer_that_matters(tmp_path):
     """The experts of all layers but one write nothing, so quantizing them costs nothing."""
     folder = make_model(tmp_path)

@@ -70,11 +70,12 @@ Index Audit::checked_budget(const ModelConfig& config, const Recipe& recipe, Ind
 }
 
 Audit::Audit(Origin origin, const Settings& settings, std::span<const Tokens> prompts,
-             std::span<const Tokens> responses, Index budget)
+             std::span<const Tokens> responses, bool is_sampled, Index budget)
     : origin_(std::move(origin)),
       given_(settings.recipe),
       recipe_(plainly_rounded(given_)),
       budget_(checked_budget(origin_.config, recipe_, budget)),
+      weighting_(is_sampled ? layerwise::Weighting::kAlternating : layerwise::Weighting::kMean),
       choosing_(half_of(origin_.config, settings, prompts, responses, 0)),
       held_out_(half_of(origin_.config, settings, prompts, responses, 1)),
       backend_(open_device(settings, {}, warnings_)) {
@@ -227,7 +228,8 @@ Metrics Audit::figures(std::size_t recipe) const {
 
 void Audit::plan_gradients() {
   plan_sweep(choosing_, [this] { return GradientComparison::recipes(recipe_); }, true);
-  work_.emplace_back([this] { gradients_ = std::make_unique<GradientComparison>(*backend_, *sweep_); });
+  work_.emplace_back(
+      [this] { gradients_ = std::make_unique<GradientComparison>(*backend_, *sweep_, weighting_); });
   for (int index = origin_.config.depth() - 1; index >= 0; --index) {
     work_.emplace_back([this, index] {
       Layer plain(*streamed_, choosing_, index, true);

@@ -32,10 +32,11 @@ struct Report {
 /// The even sequences choose the layers and give the gradients; the odd ones are held out for the rest.
 class Audit {
  public:
+  /// `is_sampled` says that the recipe drew the responses.
   /// `budget` bounds the bytes of the chosen recipe's weights; 0 for those of `settings.recipe`.
   /// Whatever cannot be done is refused here, before a weight is read.
   Audit(Origin origin, const Settings& settings, std::span<const Tokens> prompts,
-        std::span<const Tokens> responses, Index budget);
+        std::span<const Tokens> responses, bool is_sampled, Index budget);
 
   /// The weights' bytes that an audit with this `budget` may spend. Refuses a budget or a recipe that it
   /// cannot use.
@@ -67,6 +68,7 @@ class Audit {
   Recipe given_;
   Recipe recipe_;  ///< The same, without calibration.
   Index budget_;
+  layerwise::Weighting weighting_;
   Corpus choosing_;
   Corpus held_out_;
   std::vector<std::string> warnings_;

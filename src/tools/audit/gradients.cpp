@@ -24,10 +24,11 @@ std::vector<Recipe> GradientComparison::recipes(Recipe recipe) {
   return all;
 }
 
-GradientComparison::GradientComparison(Backend& backend, Sweep& sweep)
+GradientComparison::GradientComparison(Backend& backend, Sweep& sweep, layerwise::Weighting weighting)
     : backend_(backend), sweep_(sweep), products_(sweep.size()) {
   for (std::size_t recipe = 0; recipe < sweep.size(); ++recipe) {
-    sweep.ends().backward(sweep.input(recipe, sweep.model(recipe).config.depth()), sweep.d_stream(recipe));
+    sweep.ends().backward(sweep.input(recipe, sweep.model(recipe).config.depth()), weighting,
+                          sweep.d_stream(recipe));
   }
 }
 

@@ -17,7 +17,7 @@ class GradientComparison {
   static std::vector<Recipe> recipes(Recipe recipe);
 
   /// `sweep` ran those recipes, for backward, through every layer.
-  GradientComparison(Backend& backend, Sweep& sweep);
+  GradientComparison(Backend& backend, Sweep& sweep, layerwise::Weighting weighting);
 
   /// Takes every gradient back through the next layer from the end, which `plain` holds in BF16.
   void step_back(Layer& plain);
