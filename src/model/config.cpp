@@ -31,6 +31,8 @@ std::string ModelConfig::obstacle_to_int8() const {
   if (shape.head_dim % int8::kBlock != 0)
     return concat("the model's head_dim is ", shape.head_dim, ", which INT8's blocks of ", int8::kBlock,
                   " do not divide");
+  if (shape.head_dim > gpu::kNarrowHeadDim)
+    return concat("the model's head_dim is ", shape.head_dim, ", and INT8 takes up to ", gpu::kNarrowHeadDim);
   const auto is_unusual = [](const LayerSpec& layer) {
     return layer.attention.is_gated || layer.attention.has_sinks;
   };

@@ -67,11 +67,15 @@ void head_forward(const Pass& pass, const HeadBuffers& head, const Tensor& rows,
 }
 
 void head_backward(const BackwardPass& pass, const HeadBuffers& head, const Tensor& rows) {
-  const Tensor d_logits = head.d_logits.top(rows.rows);
-  const Tensor d_input = head.d_input.top(rows.rows);
   pass.backend.run(HeadBackward{head.logits.top(rows.rows), head.queries, head.results,
-                                head.d_log_prob.top(rows.rows), d_logits});
-  pass.linear_backward(pass.model.parameters.head, head_input(pass), d_logits, d_input, {.source = rows});
+                                head.d_log_prob.top(rows.rows), head.d_logits.top(rows.rows)});
+  head_logits_backward(pass, head, rows);
+}
+
+void head_logits_backward(const BackwardPass& pass, const HeadBuffers& head, const Tensor& rows) {
+  const Tensor d_input = head.d_input.top(rows.rows);
+  pass.linear_backward(pass.model.parameters.head, head_input(pass), head.d_logits.top(rows.rows), d_input,
+                       {.source = rows});
   pass.backend.run(ScatterAdd{.x = d_input, .targets = rows, .y = pass.d_normed});
 }
 

@@ -40,6 +40,9 @@ void head_forward(const Pass& pass, const HeadBuffers& head, const Tensor& rows,
 /// Takes the chunk that `head_forward` just ran from `head.d_log_prob` back to `d_normed`, which it adds to.
 void head_backward(const BackwardPass& pass, const HeadBuffers& head, const Tensor& rows);
 
+/// Its second half, from `head.d_logits` on.
+void head_logits_backward(const BackwardPass& pass, const HeadBuffers& head, const Tensor& rows);
+
 /// From `d_normed` back to the embedding. `order` lists the rows by token, and `sorted_tokens` their tokens.
 void backward(const BackwardPass& pass, const Tensor& order, const Tensor& sorted_tokens);
 

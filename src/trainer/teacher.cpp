@@ -49,11 +49,7 @@ void Teacher::head_backward(const BackwardPass& student, const HeadBuffers& head
   if (shared < d_logits.cols) backend_.zero(d_logits.data, d_logits.bytes());
   backend_.run(
       KlBackward{latest_, head.d_log_prob.top(d_logits.rows), corner(d_logits, d_logits.rows, shared)});
-  const Tensor d_input = head.d_input.top(rows.rows);
-  student.linear_backward(student.model.parameters.head,
-                          {student.activations.normed.top(student.tokens()), {}}, d_logits, d_input,
-                          {.source = rows});
-  backend_.run(ScatterAdd{.x = d_input, .targets = rows, .y = student.d_normed});
+  head_logits_backward(student, head, rows);
 }
 
 }  // namespace halfbyte

@@ -92,7 +92,7 @@ TEST_F(FilesTest, AFolderRecordsItsRecipeUnderAVersion) {
   EXPECT_FALSE(read_recipe_file(folder.path()));
   write_recipe_file(folder.path(), {.keep_first_layers = 3});
   EXPECT_EQ(read_recipe_file(folder.path()).value_or(Recipe{}).keep_first_layers, 3);
-  replace("halfbyte.json", R"("format_version": 1)", R"("format_version": 3)");
+  replace("halfbyte.json", R"("format_version": 1)", R"("format_version": 99)");
   EXPECT_TRUE(refuses("upgrade Halfbyte", [&] { read_recipe_file(folder.path()); }));
 }
 

@@ -167,7 +167,8 @@ TEST_P(AttentionTest, PagedHasThePackedBits) {
 TEST_P(AttentionTest, DecodeHasThePrefillBits) {
   constexpr int kLength = 1100;
   const Indices positions{0, 1, 15, 16, 62, 63, 64, 65, 127, 128, 255, 256, 511, 512, 513, 1023, 1024, 1099};
-  for (const AttentionShape& shape : {AttentionShape{2, 2, 16}, {3, 1, 64}, {7, 1, 32}, {8, 1, 128}}) {
+  for (const AttentionShape& shape :
+       {AttentionShape{2, 2, 16}, {3, 1, 64}, {7, 1, 32}, {8, 1, 128}, {2, 1, 256}, {2, 1, 64, 0, 300}}) {
     if (GetParam() == "portable" && shape.query_width() > 64) continue;  // Slow with no FMA instruction.
     const Values sequence = random_qkv(kLength, shape, 1);
     const Indices pages = permutation(ceil_div(kLength, kPageTokens), 2);
