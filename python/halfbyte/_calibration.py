@@ -94,11 +94,14 @@ def calibrate(
             "quantized_to_fit": describe_shrinking(chosen.native["recipe"]),
             "kl_on_a_larger_card": roomy,
         }
-        cost = (
-            "a quantized checkpoint has no BF16 weights to measure the cost against"
-            if roomy is None
-            else f"that takes the KL from BF16 from {roomy:.4f} to {record['kl_from_bf16']:.4f} nats a token"
-        )
+        if roomy is not None:
+            cost = (
+                f"that takes the KL from BF16 from {roomy:.4f} to {record['kl_from_bf16']:.4f} nats a token"
+            )
+        elif is_random:
+            cost = "random weights cannot show what that costs"
+        else:
+            cost = "a quantized checkpoint has no BF16 weights to measure the cost against"
         _log.info(f"to fit in memory, auto takes {record['quantized_to_fit']}; {cost}")
     return Calibrated(chosen, rounding, record)
 

@@ -94,10 +94,12 @@ Calibration::Calibration(const Origin& origin, const Settings& settings, Calibra
     return;
   }
   if (recipe.preset == "auto") {
-    // Random weights under adapters serve to size a run, and have nothing to be fitted to.
-    if (origin_.folder.empty() && settings_.lora.is_on())
-      recipe.calibration_tokens = std::max(recipe.calibration_tokens, 0);
+    // Random weights under adapters serve to size a run, and have nothing to be fitted to or chosen by.
+    const bool is_only_sized =
+        origin_.folder.empty() && settings_.lora.is_on() && recipe.calibration_tokens <= 0;
+    if (is_only_sized) recipe.calibration_tokens = 0;
     shrink_to_fit(workload);
+    if (is_only_sized) recipe = candidates_for(recipe).front().recipe;
   }
   fits_ = !is_fitted(origin_, settings_);
   if (const std::optional<Recipe> fitted = fitted_recipe(origin_, settings_);

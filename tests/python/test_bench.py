@@ -60,6 +60,18 @@ def test_loop_keeps_its_bounds(bench):
     assert synchronous["logprob_diff_max"] == asynchronous["logprob_diff_max"] == 0
 
 
+def test_loop_checks_a_trained_adapter_and_copies_only_after_its_peak(tiny_model, monkeypatch):
+    from halfbyte._bench import BenchModel, loop
+
+    steps, run_loop = [], _core.bench_loop
+    monkeypatch.setattr(_core, "bench_loop", lambda *arguments: steps.extend(run_loop(*arguments)) or steps)
+    monkeypatch.setattr(_core, "bench_copy", lambda engine: len(steps))
+    model = BenchModel(str(tiny_model), None, "auto", "cpu", ["algorithm.kl_beta=0.01"], 8)
+    result = loop.run(model, loop.Load(2, 2, 8, 8, 1, 16), [0], 1, 0)
+    assert result["recipe"] == "nvfp4" and result["copy_bytes_per_second"] == 1
+    assert steps[0]["kl"] > 0 == result["rows"][0]["logprob_diff_max"]
+
+
 def test_a_model_without_experts_is_refused(tiny_model, tmp_path):
     config = json.loads((tiny_model / "config.json").read_text()) | {
         "mlp_only_layers": [0],

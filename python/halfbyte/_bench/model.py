@@ -116,6 +116,15 @@ class BenchModel:
 
 def heading(model: BenchModel, shape: Mapping[str, Any], engine: _core.Engine) -> Row:
     """What every benchmark's result starts with."""
+    return subject(model, shape, engine) | bandwidth(engine)
+
+
+def bandwidth(engine: _core.Engine) -> Row:
+    """Measuring it takes up to 2 GiB that no plan counts."""
+    return {"copy_bytes_per_second": _core.bench_copy(engine)}
+
+
+def subject(model: BenchModel, shape: Mapping[str, Any], engine: _core.Engine) -> Row:
     settings = engine.settings.sections()
     recipe, rank = settings["recipe"], settings["lora"]["rank"]
     is_shrunk = model.recipe == "auto" and recipe["keep_last_layers"] == 0
@@ -127,5 +136,4 @@ def heading(model: BenchModel, shape: Mapping[str, Any], engine: _core.Engine) -
         **({"quantized": describe_shrinking(recipe)} if is_shrunk else {}),
         **({"lora": rank} if rank else {}),
         "weights": "random",
-        "copy_bytes_per_second": _core.bench_copy(engine),
     }

@@ -54,6 +54,17 @@ Tokens random_tokens(RandomKey key, int count, int vocabulary) {
   return tokens;
 }
 
+void make_adapters_count(Engine& engine) {
+  constexpr float kTrainedDeviation = 0.01F;
+  if (!engine.model().has_adapters()) return;
+  for (const Adapter& adapter : engine.model().parameters.adapters) {
+    engine.backend().run(FillNormal{.key = RandomKey(adapter.b),
+                                    .deviation = kTrainedDeviation,
+                                    .y = engine.weights().factor(adapter.b)});
+  }
+  engine.sync_sampler(KvOnUpdate::kRecompute);
+}
+
 double copy_bandwidth(Backend& backend) {
   const Index values = std::min(Index{1} << 28, backend.free_bytes() / 16);
   Tensor halves;

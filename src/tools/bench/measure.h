@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "core/random.h"
+#include "engine/engine.h"
 #include "halfbyte/rollout.h"
 
 namespace halfbyte::bench {
@@ -15,5 +16,8 @@ double median_seconds(Backend& backend, const std::function<void()>& work, int r
 double replayed_seconds(Backend& backend, const std::function<void()>& ops);
 
 Tokens random_tokens(RandomKey key, int count, int vocabulary);
+
+/// A new adapter's B is zero, under which any product would pass a check. This lasts until the next update.
+void make_adapters_count(Engine& engine);
 
 }  // namespace halfbyte::bench

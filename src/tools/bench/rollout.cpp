@@ -64,13 +64,7 @@ Metrics decode(Engine& engine, int batch, int context, int steps) {
   Sampler& sampler = engine.sampler();
   require(batch <= engine.settings().engine.max_sequences, "a batch of ", batch,
           " needs engine.max_sequences at least as large");
-  // A new adapter's B is zero, under which any product would pass the check.
-  constexpr float kTrainedDeviation = 0.01F;
-  for (const Adapter& adapter : engine.model().parameters.adapters) {
-    engine.backend().run(FillNormal{.key = RandomKey(adapter.b),
-                                    .deviation = kTrainedDeviation,
-                                    .y = engine.weights().factor(adapter.b)});
-  }
+  make_adapters_count(engine);
   // The first prompts decode while the last are computed, for at most this many steps.
   const int prefill_rows = std::max(sampler.prefill_tokens() - batch, 1);
   const int lead = static_cast<int>(ceil_div(Index{batch} * context, prefill_rows)) + 1;

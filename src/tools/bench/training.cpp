@@ -62,6 +62,7 @@ Metrics train(Engine& engine, int sequences, int length) {
 std::vector<Metrics> loop(Engine& engine, const Load& load, int steps) {
   const Settings& settings = engine.settings();
   const RandomKey key(settings.rl.seed);
+  make_adapters_count(engine);
   RlLoop loop(engine, {.prompts = Index{settings.rl.prompts} * (steps + settings.rl.max_staleness + 1),
                        .longest_prompt = load.prompt_tokens});
   std::vector<Metrics> rows;
