@@ -86,7 +86,7 @@ ModelConfig read_model_config(const fs::path& folder) {
   if (const fs::path generation = folder / "generation_config.json"; is_present(generation)) {
     config.read_generation_config(read_text(generation, kMaxJsonBytes), generation.string());
   }
-  config.rounding = RoundingFile::in_folder(folder);
+  config.rounding = rounding_of_model(folder);
   config.carried = CarriedTensors::in_folder(folder, config.names);
   return config;
 }

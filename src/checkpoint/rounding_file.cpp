@@ -5,6 +5,34 @@
 #include "core/check.h"
 
 namespace halfbyte {
+namespace {
+
+class DamagedRounding final : public RoundingSource {
+ public:
+  explicit DamagedRounding(std::string fault) : fault_(std::move(fault)) {}
+
+  bool has(const Parameter& /*parameter*/) const override { fail(); }
+  void read(Backend& /*backend*/, const Parameter& /*parameter*/, Index /*first*/,
+            const Rounding& /*out*/) const override {
+    fail();
+  }
+  void save(const std::filesystem::path& /*folder*/) const override { fail(); }
+
+ private:
+  [[noreturn]] void fail() const { refuse(fault_, ". A --recipe without calibration does not need it"); }
+
+  std::string fault_;
+};
+
+}  // namespace
+
+std::shared_ptr<const RoundingSource> rounding_of_model(const std::filesystem::path& folder) {
+  try {
+    return RoundingFile::in_folder(folder);
+  } catch (const InputError& error) {
+    return std::make_shared<DamagedRounding>(error.what());
+  }
+}
 
 std::vector<TensorInfo> rounding_tensors(const Parameter& parameter) {
   const Index rows = parameter.experts * parameter.rows;

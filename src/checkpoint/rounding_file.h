@@ -30,4 +30,7 @@ class RoundingFile final : public RoundingSource {
   SafetensorsFile file_;
 };
 
+/// A model's own, or null. A damaged one is refused only when it is used, which most recipes never do.
+std::shared_ptr<const RoundingSource> rounding_of_model(const std::filesystem::path& folder);
+
 }  // namespace halfbyte

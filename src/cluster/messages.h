@@ -53,7 +53,7 @@ struct WorkerSpec {
   ModelConfig model_config() const {
     ModelConfig model = ModelConfig::parse(config, "config.json");
     if (!generation_config.empty()) model.read_generation_config(generation_config, "generation_config.json");
-    if (!rounding_folder.empty()) model.rounding = RoundingFile::in_folder(rounding_folder);
+    if (!rounding_folder.empty()) model.rounding = rounding_of_model(rounding_folder);
     if (!folder.empty()) model.carried = CarriedTensors::in_folder(folder, model.names);
     return model;
   }

@@ -44,7 +44,7 @@ class WeightUpdate {
     require(!AdapterFolder::is_in(folder),
             "this folder holds an adapter, and the server has a whole model; start it with an adapter as "
             "--model, or with --set lora.rank=RANK");
-    rounding_ = RoundingFile::in_folder(folder);
+    rounding_ = rounding_of_model(folder);
     require(!rounding_ || model.is_calibrated() || model.precision.recipe().format != Format::kNvfp4,
             "these weights were trained under a calibrated rounding, and the server rounds plainly; start it "
             "from one of that run's checkpoints");
@@ -60,7 +60,7 @@ class WeightUpdate {
   Engine& engine_;
   Weights spare_;
   std::unique_ptr<WeightSource> source_;
-  std::shared_ptr<const RoundingFile> rounding_;
+  std::shared_ptr<const RoundingSource> rounding_;
   std::size_t next_ = 0;
 };
 
