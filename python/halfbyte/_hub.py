@@ -46,8 +46,8 @@ def resolve_model_or_adapter(name: str | os.PathLike[str], revision: str = "") -
 def base_of(adapter: Path) -> str:
     """The base that an adapter names: a folder, or a hub id with any revision."""
     name, revision = _core.adapter_base(adapter)
-    for folder in (Path(name).expanduser(), adapter / name) if name else ():
-        if (folder / "config.json").is_file():
+    for folder in (Path(os.path.expanduser(name)), adapter / name) if name else ():
+        if os.path.isfile(folder / "config.json"):
             return os.path.abspath(folder)
     if looks_like_hub_id(name):
         return f"{name}@{revision}" if revision else name
@@ -58,12 +58,12 @@ def base_of(adapter: Path) -> str:
 
 
 def _find(name: str | os.PathLike[str], weights: bool, revision: str) -> Path:
-    folder = Path(name).expanduser()
-    if folder.is_file():
+    folder = Path(os.path.expanduser(name))  # Path's own methods raise on an unknown user or a long name.
+    if os.path.isfile(folder):
         if folder.name == "config.json" and not weights:
             return folder.parent
         raise InputError(f"{name} is a file; give the model's folder, which holds config.json")
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         if not looks_like_hub_id(os.fspath(name)):
             raise InputError(f'{name}: no such folder; give a model folder or a hub id like "owner/name"')
         folder = _download(*_pinned(os.fspath(name), revision, "model"), weights)
@@ -77,6 +77,8 @@ def _with_config(name: str | os.PathLike[str], folder: Path) -> Path:
                 f"{name} is an adapter, and a whole model is needed here; "
                 "merge it into its base with `halfbyte export --format hf`"
             )
+        if (folder / _ADAPTER_WEIGHTS).is_file():
+            raise InputError(f"{name} has an adapter's weights, but no {ADAPTER_CONFIG}; copy that in")
         inner = min(folder.glob("*/config.json"), default=None)
         mend = f"did you mean {inner.parent}?" if inner else "give a model saved in the Hugging Face layout"
         raise InputError(f"{name} has no config.json; {mend}")

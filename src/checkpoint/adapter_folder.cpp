@@ -54,6 +54,10 @@ bool AdapterFolder::check_base(const Model& model) const {
   return false;
 }
 
+bool AdapterFolder::has_same_config(const Model& model) const {
+  return !record_ || record_->base.config.empty() || record_->base.config == model.config.base->config;
+}
+
 void AdapterFolder::check_same(const Model& model) const {
   require(model.has_adapters(), folder_.string(),
           " holds an adapter, and this model has none; set lora.rank");

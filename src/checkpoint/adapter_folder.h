@@ -23,6 +23,8 @@ class AdapterFolder {
   /// Refuses that base if it has changed since, and any other if the adapter's rounding is to be used.
   /// Returns false for another.
   bool check_base(const Model& model) const;
+  /// People do edit a base's config, as for a longer context, so that is no reason to refuse it.
+  bool has_same_config(const Model& model) const;
   /// Refuses unless it was saved from these adapters on this very base.
   void check_same(const Model& model) const;
 

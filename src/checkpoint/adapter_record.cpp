@@ -3,14 +3,28 @@
 #include "checkpoint/fingerprint.h"
 #include "checkpoint/recipe_file.h"
 #include "checkpoint/rounding_file.h"
+#include "core/checksum.h"
 #include "model/adapters.h"
 #include "model/config_fields.h"
 
 namespace halfbyte {
+namespace {
+
+/// It stays the same if the file is only laid out anew.
+std::string fingerprint_of_config(const std::filesystem::path& folder) {
+  Json config = read_json_object(folder / "config.json");
+  for (const char* label : {"transformers_version", "_name_or_path"}) config.erase(label);
+  const std::string text = config.dump();
+  Checksum checksum;
+  checksum.add(std::as_bytes(std::span(text)));
+  return checksum.text();
+}
+
+}  // namespace
 
 BaseModel BaseModel::in_folder(const std::filesystem::path& folder) {
   const std::filesystem::path path = std::filesystem::weakly_canonical(std::filesystem::absolute(folder));
-  BaseModel base{path.string(), "", fingerprint_of_weights(folder)};
+  BaseModel base{path.string(), "", fingerprint_of_weights(folder), fingerprint_of_config(folder)};
   // The cache has a model's files in models--OWNER--NAME/snapshots/COMMIT.
   constexpr std::string_view kPrefix = "models--";
   const std::string repository = path.parent_path().parent_path().filename().string();
@@ -45,9 +59,10 @@ std::optional<AdapterRecord> AdapterRecord::read(const std::filesystem::path& fo
   const ConfigFields fields =
       ConfigFields({{"adapter", stored}}, (folder / kRecipeFile).string()).section("adapter");
   const ConfigFields base = fields.section("base");
-  AdapterRecord record{{base.text("name"), base.text("revision"), base.text("fingerprint")},
-                       fields.text("rounding"),
-                       fields.text("factors")};
+  AdapterRecord record{
+      {base.text("name"), base.text("revision"), base.text("fingerprint"), base.text("config", "")},
+      fields.text("rounding"),
+      fields.text("factors")};
   if (!fields.at("modules").is_array() || fields.at("modules").empty())
     fields.reject("modules", "expected a list of them");
   for (const Json& entry : fields.at("modules")) {
@@ -62,12 +77,15 @@ void AdapterRecord::write(const std::filesystem::path& folder, const Recipe& rec
   Json listed = Json::array();
   for (const auto& [weight, part, rank, alpha] : modules)
     listed.push_back({{"weight", weight}, {"part", part}, {"rank", rank}, {"alpha", alpha}});
-  write_recipe_file(
-      folder, recipe,
-      {{"base", {{"name", base.name}, {"revision", base.revision}, {"fingerprint", base.fingerprint}}},
-       {"rounding", rounding},
-       {"factors", factors},
-       {"modules", listed}});
+  write_recipe_file(folder, recipe,
+                    {{"base",
+                      {{"name", base.name},
+                       {"revision", base.revision},
+                       {"fingerprint", base.fingerprint},
+                       {"config", base.config}}},
+                     {"rounding", rounding},
+                     {"factors", factors},
+                     {"modules", listed}});
 }
 
 }  // namespace halfbyte

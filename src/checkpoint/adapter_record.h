@@ -20,7 +20,8 @@ struct BaseModel {
 
   std::string name{};  ///< A hub id or an absolute path. Empty for random weights.
   std::string revision{};
-  std::string fingerprint{};  ///< Empty if unknown.
+  std::string fingerprint{};  ///< Of its weights. Empty if unknown, as is the next.
+  std::string config{};       ///< The fingerprint of its config.json.
 };
 
 struct AdapterRecord {

@@ -1,18 +1,36 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/carried_tensors.h"
 #include "checkpoint/fingerprint.h"
 #include "checkpoint/peft.h"
 #include "core/checksum.h"
 #include "model/adapters.h"
 
 namespace halfbyte {
+namespace {
+
+/// transformers can also open the text model of a multimodal checkpoint by itself, under shorter names.
+std::string usual_module(std::string module, const TensorNames& names) {
+  constexpr std::string_view kTextLayers = "model.layers";
+  if (module.starts_with(concat(kTextLayers, "."))) module.replace(0, kTextLayers.size(), names.layers);
+  return module_of(without_aliases(module + ".weight", names));
+}
+
+bool is_zero(const StoredTensor& tensor) {
+  std::vector<float> values(tensor.elements());
+  tensor.read_floats(0, values);
+  return std::ranges::all_of(values, [](float value) { return value == 0; });
+}
+
+}  // namespace
 
 PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const ModelConfig& base)
     : config_(folder), file_(folder / kPeftWeightsFile) {
   const ParameterTable table(base);
   Modules modules = pair_tensors(base.names);
-  require(!modules.empty(), file_.path().string(), " has no tensors; save the adapter again");
+  require(!modules.empty(), file_.path().string(),
+          " adapts nothing in the text model; save the adapter again");
   for (ParameterId id = 0; id < table.size(); ++id) {
     const Parameter& weight = table[id];
     if (!weight.is_linear()) continue;
@@ -38,7 +56,14 @@ PeftAdapter::Modules PeftAdapter::pair_tensors(const TensorNames& names) const {
             "whole modules are not supported");
     std::string module = name.substr(0, name.size() - kA.size());
     if (module.starts_with(kPeftPrefix)) module.erase(0, kPeftPrefix.size());
-    Factors& factors = modules[module_of(without_aliases(module + ".weight", names))];
+    // Targets such as "q_proj" reach into a vision tower too, where training on text leaves B at zero.
+    if (CarriedTensors::is_one(module + ".", names)) {
+      require(name.ends_with(kA) || is_zero(tensor), file_.path().string(), " has trained ", show(module),
+              ", which is no part of the text model and would be lost; merge the adapter into its base with "
+              "PEFT, and use that model");
+      continue;
+    }
+    Factors& factors = modules[usual_module(module, names)];
     const StoredTensor*& slot = name.ends_with(kA) ? factors.a : factors.b;
     require(slot == nullptr, file_.path().string(), ": tensor ", show(name), " is there under two names");
     slot = &tensor;
@@ -117,7 +142,8 @@ void PeftAdapter::refuse_module(const Factors& factors, const std::string& modul
     }
     for (const Part& part : weight.parts) {
       require(weight.role != Role::kRouter || !module.starts_with(module_of(part.name)), place,
-              ", a router; only the linears of attention and of MLPs can have adapters");
+              ", a router or a gate, which cannot have an adapter here; merge the adapter into its base with "
+              "PEFT, and use that model");
     }
   }
   refuse(place,

@@ -106,6 +106,9 @@ void EngineLearner::start_saving(const std::filesystem::path& folder, Json progr
 
 void EngineLearner::restore(const std::filesystem::path& folder, Version version, Index optimizer_updates) {
   if (AdapterFolder::is_in(folder)) AdapterFolder(folder).check_same(engine_.model());
+  require(!engine_.model().has_adapters() || !std::filesystem::exists(folder / "config.json"),
+          folder.string(),
+          " is of a run that trains every weight; leave out --lora, or give it as --model of a new run");
   Optimizer& optimizer = engine_.optimizer();
   const std::vector<Arena::Buffer> state = optimizer.state();
   SavedState(folder, state).restore(engine_.backend(), state);

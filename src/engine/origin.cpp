@@ -64,6 +64,9 @@ Origin Origin::merged(const Settings& settings) const {
 
 Model Origin::model(const Settings& settings) const {
   const LoraSettings& lora = settings.lora;
+  require(lora.is_on() || (lora.targets.empty() && lora.alpha == LoraSettings{}.alpha), "lora.",
+          lora.targets.empty() ? "alpha" : "targets",
+          " has no effect without an adapter, and every weight would train; add --lora with a rank");
   const std::vector<AdapterSpec> specs =
       lora.adapter.empty() ? new_adapters(config, lora) : AdapterFolder(lora.adapter).specs(config);
   if (!lora.adapter.empty()) check_agreement(config, lora, specs);
@@ -101,6 +104,9 @@ std::unique_ptr<WeightSource> Origin::open(const Model& model, const Settings& s
   if (!adapter.check_base(model)) {
     warnings.push_back(concat(settings.lora.adapter, " was trained on a base with other weights than ",
                               model.config.base->name, ", so this is another policy"));
+  } else if (!adapter.has_same_config(model)) {
+    warnings.push_back(concat("the config.json of ", model.config.base->name, " has changed since ",
+                              settings.lora.adapter, " was trained, so this may be another policy"));
   }
   return std::make_unique<AdaptedWeights>(std::move(base), adapter.open(model));
 }

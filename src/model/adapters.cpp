@@ -45,7 +45,7 @@ std::vector<AdapterSpec> new_adapters(const ModelConfig& config, const LoraSetti
   const auto is_target = [&](const std::string& tensor) {
     bool is_named = settings.targets.empty();
     for (const std::string& pattern : settings.targets) {
-      if (!is_named_by(tensor, pattern)) continue;
+      if (pattern != "all-linear" && !is_named_by(tensor, pattern)) continue;  // That is PEFT's word.
       is_named = true;
       idle.erase(pattern);
     }
@@ -58,10 +58,20 @@ std::vector<AdapterSpec> new_adapters(const ModelConfig& config, const LoraSetti
     const bool is_stacked = !weight.stacked_name.empty();
     const bool is_named_whole = is_stacked && is_target(weight.stacked_name);
     std::vector<int> parts;
+    std::string named;
+    std::string left_out;
     for (int part = 0; part < std::ssize(weight.parts); ++part) {
-      if (is_target(weight.parts[part].name_for(0)) || is_named_whole) parts.push_back(part);
+      for (Index expert = 0; expert < weight.experts; ++expert) {
+        const std::string name = weight.parts[part].name_for(expert);
+        (is_target(name) || is_named_whole ? named : left_out) = name;
+      }
+      if (named == weight.parts[part].name_for(weight.experts - 1)) parts.push_back(part);
     }
-    if (is_stacked && parts.size() == weight.parts.size()) parts = {AdapterSpec::kEveryPart};
+    if (is_stacked && !named.empty()) {
+      require(left_out.empty(), "lora.targets names ", named, " but not ", left_out,
+              "; a layer's experts are one matrix, with gate and up together, so name both or neither");
+      parts = {AdapterSpec::kEveryPart};
+    }
     for (const int part : parts) specs.push_back({id, part, settings.rank, settings.alpha});
   }
   if (settings.rank > 0 && !idle.empty()) {

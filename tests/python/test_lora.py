@@ -128,6 +128,64 @@ def test_a_changed_base_is_noticed_and_a_moved_one_can_be_named(tiny_model, tmp_
     assert len(train(moved, out, resume=True, steps=2)) == 2
 
 
+def test_an_edited_config_of_the_base_is_noticed(tiny_model, tmp_path, caplog):
+    path = shutil.copytree(tiny_model, tmp_path / "base") / "config.json"
+    adapter, config = support.make_adapter(path.parent, tmp_path / "adapter"), json.loads(path.read_text())
+    for change, is_noticed in [({"transformers_version": "9"}, False), ({"rms_norm_eps": 0.1}, True)]:
+        path.write_text(json.dumps(config | change, sort_keys=True))
+        scores(adapter)
+        assert ("config.json of" in caplog.text) == is_noticed
+
+
+@pytest.mark.parametrize("base", ["~no-such-user/model", "a/" * 5000], ids=["user", "long"])
+def test_a_base_that_cannot_be_a_folder_is_refused(run, tmp_path, base):
+    path = shutil.copytree(run / "model", tmp_path / "adapter") / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": base}))
+    for model in (path.parent, base):
+        with pytest.raises(hb.InputError, match=r"is not there|no such folder"):
+            scores(model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"targets": ["q_proj"]}, "targets has no effect without an adapter"),
+        ({"alpha": 8}, "alpha has no effect without an adapter"),
+        ({"rank": 4, "targets": ["experts.0"]}, r"experts\.0\.up_proj.* but not"),
+        ({"rank": 4, "targets": ["experts.1"]}, r"experts\.1\.up_proj.* but not"),
+        ({"rank": 4, "targets": ["up_proj"]}, "but not .*gate_proj"),
+        ({"target_modules": ["q_proj"]}, r"did you mean lora\.targets"),
+    ],
+    ids=str,
+)
+def test_settings_that_would_train_something_else_are_refused(tiny_model, settings, message):
+    with pytest.raises(hb.InputError, match=message):
+        hb.Learner.load(tiny_model, device="cpu", set={"lora": settings})
+
+
+def test_all_linear_names_the_default_targets(tiny_model):
+    named, default = (
+        take_step(hb.Learner.load(tiny_model, device="cpu", lora=4, set={"lora.targets": targets}))
+        for targets in (["all-linear"], [])
+    )
+    assert scores(named) == scores(default)
+
+
+def test_a_run_of_whole_weights_does_not_resume_as_an_adapter(tiny_model, tmp_path):
+    train(tiny_model, tmp_path, steps=1)
+    with pytest.raises(hb.InputError, match="trains every weight; leave out --lora"):
+        train(tiny_model, tmp_path, resume=True, lora=4)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "nvfp4"])
+def test_a_damaged_rounding_stops_only_a_recipe_that_needs_it(tiny_model, tmp_path, recipe):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / ROUNDING).write_text("damaged")
+    assert scores(model, recipe=recipe) == scores(tiny_model, recipe=recipe)
+    with pytest.raises(hb.InputError, match=f"{ROUNDING}.*without calibration"):
+        scores(model, set=CALIBRATED)
+
+
 def test_a_calibrated_base_is_stored_once_and_never_calibrated_again(
     calibrated_run, tiny_model, tmp_path, caplog
 ):

@@ -1,4 +1,4 @@
-"""What verl, slime and TRL call our settings. They are only suggested, as meanings differ in detail."""
+"""What verl, slime, TRL and PEFT call our settings. They are only suggested, as meanings differ."""
 
 _THEIR_NAMES = {
     "algorithm.averaging": "loss_agg_mode loss_type",
@@ -13,6 +13,9 @@ _THEIR_NAMES = {
     "engine.micro_batch_tokens": "max_tokens_per_gpu ppo_max_token_len_per_gpu",
     "eval.every": "eval_interval eval_steps test_freq",
     "eval.source": "eval_dataset eval_prompt_data val_files",
+    "lora.alpha": "lora_alpha",
+    "lora.rank": "lora_r lora_rank r",
+    "lora.targets": "lora_target_modules target_modules target_parameters",
     "model.path": "hf_checkpoint model_name_or_path",
     "optimizer.lr": "learning_rate",
     "reward.function": "custom_reward_function custom_rm_path reward_funcs rm_type",

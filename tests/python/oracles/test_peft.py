@@ -8,7 +8,9 @@ import peft
 import pytest
 import tiny_models
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
+from test_layouts import save_multimodal
 
 import halfbyte as hb
 
@@ -109,6 +111,26 @@ def test_peft_loads_a_new_adapter(tmp_path, family, targets):
     # As another program would have written it: with a module for each expert, and no record of ours.
     (tmp_path / "saved" / "halfbyte.json").unlink()
     assert gap(tmp_path / "saved", model) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_an_adapter_of_a_multimodal_model_loads_unless_its_tower_has_trained(tmp_path, family):
+    save_multimodal(family, tmp_path / "base")
+    # This class holds Gemma's tower too, and Qwen's text model alone.
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=3, target_modules=["q_proj"])).eval()
+
+    def save_trained(is_in_tower):
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name and ("vision" in name) == is_in_tower:
+                parameter.data.fill_(0.1)
+        model.save_pretrained(tmp_path / "adapter")
+        return tmp_path / "adapter"
+
+    assert gap(save_trained(False), model) < 1e-4 < gap(tmp_path / "base", model) / 100
+    if family == "gemma3":
+        with pytest.raises(hb.InputError, match=r"vision_tower.*no part of the text model"):
+            hb.Policy.load(save_trained(True))
 
 
 def test_an_adapter_that_peft_has_saved_over_is_read_afresh(tmp_path):
