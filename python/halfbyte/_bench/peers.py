@@ -116,7 +116,8 @@ def transformers_seconds(shape: Mapping[str, Any], sequences: int, length: int) 
     Where Liger (Hsu et al.) is installed, also with its fused loss, norms and rotation, and then its experts.
     """
     torch, transformers = import_module("torch"), import_module("transformers")
-    config = transformers.AutoConfig.for_model(**shape, use_cache=False)
+    config = transformers.AutoConfig.for_model(**shape).get_text_config()
+    config.use_cache = False
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     tokens = torch.randint(config.vocab_size, (sequences, length), device="cuda")
