@@ -51,7 +51,10 @@ CacheLayout::CacheLayout(const CacheSpec& spec, const CacheDemand& demand, int s
   if (state_bytes_ == 0) return;
   // Where states are dear, they get no more memory than the pages, unless the longest sequences need that.
   const Index as_dear = page_bytes_ == 0 ? longest : state_bytes_ / page_bytes_;
-  pages_per_state_ = std::clamp(as_dear, ceil_div(longest, kShortestShare), longest);
+  // With more states than this, rings would take more memory than the pages that they replace.
+  const Index least_for_rings = Index{3} * ring_pages_ / 2;
+  pages_per_state_ =
+      std::clamp(as_dear, std::max(ceil_div(longest, kShortestShare), least_for_rings), longest);
 }
 
 Index CacheLayout::states(Index pages) const {

@@ -109,8 +109,14 @@ void Engine::sync_sampler(KvOnUpdate policy) {
   sampler_.refresh(policy);
 }
 
-void Engine::plan_for_serving() {
-  plan_ = plan_memory(model_, settings_, Purpose::kServing, plan_.capacity, kAssumedPromptTokens);
+void Engine::plan_for_serving(bool takes_weights) {
+  // The cache must hold a whole context, which is far smaller if sliding windows are laid out as rings.
+  constexpr int kLongPromptTokens = 1 << 14;
+  const int window = settings_.engine.kv_tokens > 0 ? 0 : model_.cache.window();
+  if (!takes_weights && window == 0) return;
+  plan_ =
+      plan_memory(model_, settings_, takes_weights ? Purpose::kServing : Purpose::kInference, plan_.capacity,
+                  window > 0 ? std::max(kLongPromptTokens, 2 * window) : kAssumedPromptTokens);
   sampler_.limit_cache(plan_.kv_room, plan_.cache_demand);
 }
 

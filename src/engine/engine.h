@@ -47,8 +47,9 @@ class Engine {
   /// Labels the trainer's weights; the sampler's follow at the next `sync_sampler`.
   void set_version(Version version) { weights_.set_version(version); }
   void sync_sampler(KvOnUpdate policy);
-  /// Leaves room for a spare set of weights. Call it before anything is sampled.
-  void plan_for_serving();
+  /// Plans for requests of any length and, if asked, a spare set of weights. Call it before anything is
+  /// sampled.
+  void plan_for_serving(bool takes_weights);
   /// Takes the values and the version of other weights, for an engine that does not train.
   void replace_weights(const Weights& other);
 

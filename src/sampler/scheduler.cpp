@@ -18,6 +18,13 @@ int pages_for(const Sequence& sequence) { return ceil_div(sequence.length(), kPa
 /// The most of its tokens that a hit can spare: the last is always computed, for its logits.
 int last_boundary(const Sequence& sequence) { return (sequence.length() - 1) / kPageTokens * kPageTokens; }
 
+/// Those whose prompt is being computed. Each will then want a state of its own.
+Index running_followers(const std::list<Sequence>& running) {
+  Index count = 0;
+  for (const Sequence& sequence : running) count += std::ssize(sequence.followers);
+  return count;
+}
+
 /// A state's prefix says all that there is to say of it.
 constexpr std::array<Token, kPageTokens> kNoTokens{};
 
@@ -159,7 +166,7 @@ Page Scheduler::share_prefix(Sequence& sequence) {
 /// Gives a waiting sequence pages for all its tokens, if that leaves the others some room to grow.
 bool Scheduler::admit(Sequence& sequence) {
   const Index followers = running_.empty() ? 0 : std::ssize(sequence.followers);
-  if (limits_.states > 0 && states_.available() <= followers) return false;
+  if (limits_.states > 0 && states_.available() <= followers + running_followers(running_)) return false;
   sequence.context_version = version_;
   const Page state = share_prefix(sequence);
   if (pool_.available() < pages_for(sequence) - sequence.remembered + std::ssize(running_) / 4 + followers) {

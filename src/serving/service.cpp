@@ -26,10 +26,8 @@ Service::Service(Engine& engine, const Options& options)
       context_(engine.model().config.max_positions) {
   const EngineSettings& settings = engine.settings().engine;
   if (settings.kv_tokens > 0) context_ = std::min<Index>(context_, settings.kv_tokens);
-  if (options.takes_weights) {
-    engine.plan_for_serving();
-    update_ = std::make_unique<WeightUpdate>(engine);
-  }
+  engine.plan_for_serving(options.takes_weights);
+  if (options.takes_weights) update_ = std::make_unique<WeightUpdate>(engine);
   engine.sampler().reserve(
       engine.backend().is_gpu() ? settings.max_sequences : ceil_div(kCpuCacheTokens, context_), context_);
   doorbell_ = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);

@@ -1,8 +1,13 @@
 """Models whose sequences keep a state besides their pages: for DeltaNet, or for a sliding window."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support import make_model, open_engine, sampling, train
+
+from halfbyte import _core
 
 _generator = np.random.default_rng(0)
 _STEM = _generator.integers(256, size=330).tolist()
@@ -23,6 +28,7 @@ CONFIGS = {
     "qwen3_5_moe_text": {**_DELTA, "head_dim": 256},
     "gemma3_text": {**_WINDOW, "head_dim": 256, "initializer_range": 0.02, "tie_word_embeddings": False},
     "gpt_oss": _WINDOW,
+    "mistral": {"sliding_window": 40},  # Its pages hold nothing.
 }
 # A ring is as long as the window and a step's rows, so this makes sequences go round it.
 RINGS = {"engine.prefill_tokens": 64}
@@ -92,6 +98,25 @@ def test_a_next_turn_goes_on_from_the_last_whole_page_of_the_response(model, dev
     (second,) = engine.generate([prompt], SAMPLING)
     assert engine.sampler_counters()["cached_tokens"] == 384
     assert engine.score([prompt], [second.response], 0.9)[0].tobytes() == second.log_probs.tobytes()
+
+
+def test_a_group_waits_until_each_of_its_samples_can_have_a_state(model):
+    engine = open_engine(model, {"engine.kv_tokens": 8192, "engine.prefill_tokens": 2048})
+    groups = [[first] * 70 for first in range(8) for _ in range(4)]
+    engine.generate(groups, sampling(max_tokens=4, ignore_eos=True))
+    assert engine.sampler_counters()["preemptions"] == 0
+
+
+def test_a_server_keeps_only_a_ring_of_a_long_context(tmp_path):
+    def address_space():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+
+    wide = {"model_type": "gemma3_text", "num_hidden_layers": 6, "head_dim": 512, "sliding_window": 1024}
+    engine = open_engine(make_model(tmp_path, **_SMALL | wide | {"max_position_embeddings": 2**17}))
+    before = address_space()
+    _core.Service(engine, 1, False)
+    every_layers_pages = 6 * 2**17 * 2 * 512 * 2
+    assert every_layers_pages / 6 < address_space() - before < every_layers_pages / 2
 
 
 def test_drafts_change_no_bit(model, device):

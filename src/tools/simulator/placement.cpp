@@ -125,6 +125,10 @@ Placement::Placement(const Scenario& scenario, const Model& model) {
   });
   kv_tokens = scenario.settings.engine.kv_tokens > 0 ? sampler.kv_tokens : sampler.kv_room;
   prefill_tokens = sampler.engine.prefill_tokens;
+  sequences = scenario.settings.engine.max_sequences;
+  const CacheLayout cache(model.cache, sampler.cache_demand, sampler.engine.max_sequences, prefill_tokens);
+  if (const Index states = cache.states(kv_tokens / kPageTokens); states > 0)
+    sequences = static_cast<int>(std::min<Index>(sequences, states));
   micro_batch_tokens = trainer.engine.micro_batch_tokens;
   recompute = trainer.engine.recompute;
   state = trainer.state;

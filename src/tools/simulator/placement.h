@@ -13,6 +13,7 @@ struct Placement {
   Placement(const Scenario& scenario, const Model& model);
 
   Index kv_tokens = 0;  ///< Of each sampler.
+  int sequences = 0;    ///< The most that it runs at once: each may need one of its cache's states.
   int prefill_tokens = 0;
   int micro_batch_tokens = 0;
   Recompute recompute = Recompute::kLayers;

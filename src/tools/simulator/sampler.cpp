@@ -17,7 +17,7 @@ SimulatedSampler::SimulatedSampler(const Scenario& scenario, const Placement& pl
       prompt_tokens_(scenario.setup.prompt_tokens),
       shared_tokens_(prompt_tokens_ / kPageTokens * kPageTokens),
       kv_tokens_(placement.kv_tokens),
-      max_sequences_(scenario.settings.engine.max_sequences) {}
+      max_sequences_(placement.sequences) {}
 
 void SimulatedSampler::add(Ticket ticket, int length) {
   waiting_.push_back({.ticket = ticket, .length = length, .age = arrivals_++});
