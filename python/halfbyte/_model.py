@@ -46,6 +46,10 @@ class ModelFiles:
     @classmethod
     def find(cls, config: Config) -> "ModelFiles":
         model = config.model
+        if config.native["recipe"]["kv_format"] != "bf16":  # Some models refuse it, and need no download.
+            _core.parameter_count(
+                resolve_model(model.path, weights=False, revision=model.revision), config.settings
+            )
         folder = resolve_model(model.path, weights=not model.random_weights, revision=model.revision)
         adapter = config.native["lora"]["adapter"]
         files = cls(folder, None, adapter=Path(adapter) if adapter else None)

@@ -7,7 +7,7 @@
 #include "checkpoint/model_folder.h"
 #include "checkpoint/recipe_file.h"
 #include "formats/format.h"
-#include "model/config_fields.h"
+#include "model/family.h"
 
 namespace halfbyte {
 namespace {
@@ -114,7 +114,9 @@ std::optional<QuantizationConfig> QuantizationConfig::read(const fs::path& folde
   const std::string method = fields.text("quant_method");
   if (method.starts_with("modelopt")) return read_modelopt(fields);
   if (method == "compressed-tensors") return read_compressed_tensors(fields);
-  if (method != "fp8" && method != "mxfp8" && method != "mxfp4") fields.reject("quant_method", kMend);
+  if (method == "mxfp4" && read_spec(file).names.stacks_transposed)
+    return QuantizationConfig{.is_mxfp4 = true, .is_weight_only = true};
+  if (method != "fp8" && method != "mxfp8") fields.reject("quant_method", kMend);
   QuantizationConfig config{.is_mxfp8 = method == "mxfp8"};
   read_block(fields, "weight_block_size", config);
   return config;
@@ -135,14 +137,18 @@ std::optional<Recipe> stored_recipe(const fs::path& folder) {
   const ParameterTable table(model);
   std::vector<bool> chosen;
   for (const Parameter& parameter : table.all) {
-    chosen.push_back(parameter.is_linear() && std::ranges::all_of(parameter.parts, has_codes));
+    // A plan may have the config alone, and MXFP4 is for the experts.
+    const bool is_mxfp4 = config->is_mxfp4 && !parameter.stacked_name.empty() &&
+                          (names.empty() || names.contains(parameter.stacked_name + "_blocks"));
+    chosen.push_back(is_mxfp4 || (parameter.is_linear() && std::ranges::all_of(parameter.parts, has_codes)));
   }
   if (std::ranges::count(chosen, true) == 0) return std::nullopt;
   Recipe recipe = Recipe::named(config->is_mxfp8 ? "mxfp8" : "nvfp4");
   select(recipe, table, chosen);
   if (config->is_weight_only) recipe.activation_scope = ActivationScope::kNone;
   // The bound of ModelOpt and compressed-tensors. Under another, the first update would round all anew.
-  recipe.four_over_six.bound = static_cast<int>(kE4m3Max);
+  // MXFP4's powers of two keep their values under the usual one.
+  if (!config->is_mxfp4) recipe.four_over_six.bound = static_cast<int>(kE4m3Max);
   return recipe;
 }
 

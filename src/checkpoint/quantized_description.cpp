@@ -15,8 +15,8 @@ constexpr const char* kModelOptVersion = "0.49.0";
 std::set<std::string> plain_modules(const Model& model) {
   std::set<std::string> names = {model.config.names.head};
   if (model.config.carried) {
-    for (const StoredTensor* tensor : model.config.carried->tensors()) {
-      if (tensor->shape.size() > 1) names.insert(module_of(tensor->name));
+    for (const TensorInfo& tensor : model.config.carried->tensors()) {
+      if (tensor.shape.size() > 1) names.insert(module_of(tensor.name));
     }
   }
   for (ParameterId id = 0; id < model.parameters.size(); ++id) {
@@ -48,6 +48,30 @@ std::set<std::string> fused_plain_modules(const Model& model) {
   return names;
 }
 
+/// The carried modules by pattern too, since engines fuse and rename their linears in ways of their own.
+std::set<std::string> carried_patterns(const Model& model, const char* before, const char* after) {
+  std::set<std::string> patterns;
+  for (const std::string& start : model.config.names.carried) {
+    if (model.config.carried) patterns.insert(before + module_of(start) + after);
+  }
+  return patterns;
+}
+
+/// transformers matches the list against its own names for the modules. For a multimodal model those differ
+/// from the checkpoint's, and again if it loads the language model alone.
+std::set<std::string> ignored_by_compressed_tensors(const Model& model) {
+  std::set<std::string> names = carried_patterns(model, "re:", "[.].*");
+  auto prefixes = model.config.names.aliases;
+  prefixes.emplace_back(TensorNames().layers, model.config.names.layers);
+  for (const std::string& name : plain_modules(model)) {
+    names.insert(name);
+    for (const auto& [theirs, ours] : prefixes) {
+      if (name.starts_with(ours)) names.insert(theirs + name.substr(ours.size()));
+    }
+  }
+  return names;
+}
+
 Json scheme(Format format, const Json& dynamic) {
   const bool is_nvfp4 = format == Format::kNvfp4;
   return {{"num_bits", bits_per_code(format)},
@@ -71,7 +95,7 @@ void describe_compressed_tensors(const std::filesystem::path& folder, const Mode
                        {"format", name},
                        {"quantization_status", "compressed"},
                        {"config_groups", {{"group_0", group}}},
-                       {"ignore", plain_modules(model)}};
+                       {"ignore", ignored_by_compressed_tensors(model)}};
   write_model_description(folder, model, config.dump());
 }
 
@@ -82,6 +106,7 @@ void describe_modelopt(const std::filesystem::path& folder, const Model& model, 
   const Json producer = {{"name", "modelopt"}, {"version", kModelOptVersion}};
   std::set<std::string> ignored = plain_modules(model);
   ignored.merge(fused_plain_modules(model));
+  ignored.merge(carried_patterns(model, "", "*"));
   const Json config = {{"quant_method", "modelopt"},
                        {"quant_algo", algorithm},
                        {"group_size", block_size(format)},

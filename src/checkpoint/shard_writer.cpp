@@ -14,10 +14,8 @@ namespace halfbyte {
 ShardWriter::ShardWriter(std::filesystem::path folder, std::span<const TensorInfo> tensors, Index shard_bytes,
                          const CarriedTensors* carried)
     : folder_(std::move(folder)), carried_(carried), tensors_(tensors.begin(), tensors.end()), shards_(1) {
-  if (carried != nullptr) {
-    for (const StoredTensor* tensor : carried->tensors())
-      tensors_.push_back({tensor->name, tensor->dtype, tensor->shape});
-  }
+  if (carried != nullptr)
+    tensors_.insert(tensors_.end(), carried->tensors().begin(), carried->tensors().end());
   for (const TensorInfo& tensor : tensors_) {
     if (shards_.back().bytes > 0 && shards_.back().bytes + tensor.bytes() > shard_bytes)
       shards_.emplace_back();
@@ -89,10 +87,7 @@ void ShardWriter::append(Backend& backend, const Tensor& tensor, bool narrow) {
 }
 
 void ShardWriter::commit() {
-  if (carried_ != nullptr) {
-    for (const StoredTensor* tensor : carried_->tensors())
-      tensor->read_pieces([&](Index /*first*/, std::span<const std::byte> bytes) { append(bytes); });
-  }
+  if (carried_ != nullptr) carried_->read([&](std::span<const std::byte> bytes) { append(bytes); });
   ensure(current_ == shards_.size(), "fewer bytes were appended than the tensors hold");
   if (shards_.size() > 1) write_index();
   for (const auto& entry : std::filesystem::directory_iterator(folder_)) {

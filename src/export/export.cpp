@@ -205,6 +205,11 @@ void export_whole(const Origin& origin, const Settings& settings, const ExportOp
         "experts "
         "in one format, and cannot load that");
   }
+  if (options.layout && model.config.names.stacks_transposed && settings.recipe.quantize_experts) {
+    report.warnings.emplace_back(
+        "other engines keep this family's quantized experts in layouts of their own, so only Halfbyte reads "
+        "this folder; for them, export with --format hf");
+  }
   if (options.layout && settings.recipe.format == Format::kNvfp4 && !settings.recipe.eight_bit.empty()) {
     report.warnings.emplace_back(
         "the modules of recipe.eight_bit are written as BF16, with the values that they have in 8 bits; "

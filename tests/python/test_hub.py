@@ -5,6 +5,7 @@ import json
 import huggingface_hub.constants
 import pytest
 
+import halfbyte as hb
 from halfbyte._data import DataSettings, load_dataset
 from halfbyte._demo.model import CONFIG
 from halfbyte._errors import InputError
@@ -83,6 +84,14 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(reposito
     repository.update({"config.json": json.dumps(CONFIG | changes), "model.safetensors": ""})
     with pytest.raises(InputError, match=f"owner/model/config.json.*{name}"):
         resolve_model("owner/model")
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_so_is_a_kv_format_that_the_model_cannot_have(repository, tmp_path):
+    windowed = CONFIG | {"use_sliding_window": True, "sliding_window": 8}
+    repository.update({"config.json": json.dumps(windowed), "model.safetensors": ""})
+    with pytest.raises(InputError, match="sliding window"):
+        hb.Policy.load("owner/model", set={"recipe.kv_format": "int8"})
     assert not (tmp_path / "model.safetensors").exists()
 
 

@@ -88,6 +88,32 @@ def test_a_checkpoint_takes_the_other_tensors_along(tmp_path):
         assert (saved / "preprocessor_config.json").exists()
 
 
+def test_quantized_tensors_that_are_carried_become_bf16(tmp_path):
+    save_multimodal("qwen3_5", start := tmp_path / "start")
+    codes = np.arange(24).reshape(4, 6) + 0x30
+    scales = np.float32([[1, 2], [4, 8]])
+    mtp = {"mtp.fc.weight": ("F8_E4M3", codes), "mtp.fc.weight_scale_inv": ("F32", scales)}
+    quantized_folders.edit(start, lambda tensors: tensors.update(mtp))
+    tiny_models.edit_config(start, quantization_config={"quant_method": "fp8", "weight_block_size": [2, 3]})
+    export(start, "hf", tmp_path / "end")
+    saved = {name: x for name, x in tensors_of(tmp_path / "end").items() if name.startswith("mtp.")}
+    assert [(name, x.dtype) for name, x in saved.items()] == [("mtp.fc.weight", torch.bfloat16)]
+    np.testing.assert_equal(
+        saved["mtp.fc.weight"].float().numpy(),
+        quantized_folders.E4M3[codes] * np.kron(scales, np.ones((2, 3))),
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_transformers_finds_every_tensor_of_a_quantized_export(family, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    save_multimodal(family, tmp_path / "start")
+    export(tmp_path / "start", "compressed-tensors", tmp_path / "end")
+    for kind in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
+        _, report = kind.from_pretrained(tmp_path / "end", output_loading_info=True)
+        assert not any(report.values()), report
+
+
 def test_nvidias_mixed_release_runs_weight_only_on_its_own_codes(tmp_path):
     save_multimodal("qwen3_5_moe", tmp_path / "start")
     export(
@@ -159,6 +185,18 @@ def test_mxfp4_experts_are_read_and_keep_their_values_in_nvfp4(tmp_path, exponen
     assert error == 0 if is_exact else 0 < error < 0.1
 
 
+def test_mxfp4_runs_weight_only_in_every_layer_and_training_keeps_its_values(tmp_path):
+    tiny_models.make("gpt_oss", num_hidden_layers=4).save_pretrained(tmp_path)
+    expected = tiny_models.by_checkpoint_name(as_mxfp4(tmp_path, (118, 124)).items(), "gpt_oss")
+    engine = open_engine(tmp_path, training=True)
+    recipe = engine.settings.sections()["recipe"]
+    assert (recipe["format"], recipe["activation_scope"], recipe["keep_last_layers"]) == ("nvfp4", "none", 0)
+    engine.supervise(*tiny_models.batch(), 1e-9)
+    published = engine.published()
+    errors = tiny_models.relative_errors({name: published[name] for name in expected}, expected)
+    assert tiny_models.worst(errors)[0] < 1e-6
+
+
 def test_a_damaged_mxfp4_scale_is_named(tmp_path):
     tiny_models.make("gpt_oss").save_pretrained(tmp_path)
     as_mxfp4(tmp_path, (255, 256))
@@ -172,7 +210,8 @@ def test_a_quantized_export_reloads_to_the_same_bits(family, tmp_path):
         save_multimodal(family, tmp_path / "start")
     else:
         tiny_models.make(family).save_pretrained(tmp_path / "start")
-    export(tmp_path / "start", "compressed-tensors", tmp_path / "end")
+    warnings = export(tmp_path / "start", "compressed-tensors", tmp_path / "end")["warnings"]
+    assert any("only Halfbyte reads" in warning for warning in warnings) == (family == "gpt_oss")
     start, end = (open_engine(tmp_path / name).score(*tiny_models.batch()) for name in ("start", "end"))
     np.testing.assert_equal(end, start)
     assert set(carried(tmp_path / "start")) <= set(tensors_of(tmp_path / "end"))
