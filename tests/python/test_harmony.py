@@ -60,10 +60,37 @@ def test_a_call_is_read_and_answered_as_the_template_writes_it(tokenizer):
     assert reader.parse(whole[len(prompt) : -len(after)], "", TOOLS) == ("Hm.", "", [ADD])
 
 
+def test_a_call_ends_a_turn_though_no_config_says_so(tokenizer):
+    assert tokenizer.eos_token_ids == tuple(tokenizer.encode("<|return|><|call|>"))
+
+
+def test_a_finished_reply_is_not_closed_again(tokenizer):
+    def after(last):
+        turn = tokenizer.encode_turn(
+            [{"role": "user", "content": "Go."}], last_token=tokenizer.encode(last)[0]
+        )
+        return tokenizer.decode(turn, skip_special=False)
+
+    assert after("<|return|>").startswith("<|start|>user")
+    assert after("a") == "<|end|>" + after("<|return|>")
+
+
+def test_reasoning_that_a_client_sends_back_is_shown_before_its_call(tokenizer):
+    calls = [{"type": "function", "function": {"name": "add", "arguments": "{}"}}]
+    chat = [
+        {"role": "user", "content": "Hi."},
+        {"role": "assistant", "content": "Yes?", "tool_calls": []},
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "content": "Adding.", "reasoning_content": "Hm.", "tool_calls": calls},
+        {"role": "tool", "content": "3"},
+    ]
+    assert "analysis<|message|>Hm.<|end|>" in tokenizer.render_chat(chat, {"tools": TOOLS})
+
+
 @pytest.mark.parametrize("body", ["{", "[1]"])
 def test_a_malformed_call_is_a_call_with_an_error(body):
     (call,) = harmony.read_reply(CALL.replace('{"a": 1}', body)).calls
-    assert call.error.startswith("Malformed")
+    assert call.name == "add" and call.error.startswith("Malformed")
 
 
 @pytest.mark.parametrize(
@@ -74,10 +101,12 @@ def test_a_malformed_call_is_a_call_with_an_error(body):
         (" to=functions.add<|channel|>commentary json<|message|>{}<|call|>", "", ["add"]),
     ],
 )
-def test_a_server_streams_only_what_is_for_the_user(tokenizer, reply, content, names):
+def test_a_server_streams_the_content_and_the_reasoning_apart(tokenizer, reply, content, names):
     reader, finder, tokens = ReplyReader(tokenizer), HarmonyFinder(None), tokenizer.encode(reply)
     taken = [
-        finder.take(reader.decode([token]), place == len(tokens)) for place, token in enumerate(tokens, 1)
+        (*finder.take(reader.decode([token]), place == len(tokens)), finder.take_reasoning())
+        for place, token in enumerate(tokens, 1)
     ]
-    assert "".join(text for text, _ in taken) == content
+    assert "".join(text for text, _, _ in taken) == content
+    assert "".join(thought for _, _, thought in taken) == ("Maybe \\boxed{1}." if THOUGHT in reply else "")
     assert [call["function"]["name"] for call in taken[-1][1]] == names

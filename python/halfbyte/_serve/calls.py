@@ -42,21 +42,26 @@ class CallFinder:
 
 
 class HarmonyFinder:
-    """The same for gpt-oss, whose reasoning is on a channel of its own and is left out."""
+    """The same for gpt-oss, whose reasoning is on a channel of its own."""
 
     def __init__(self, most_calls: int | None) -> None:
         self._most_calls = most_calls
-        self._text = ""
-        self._sent = 0
+        self._text = self._reasoning = ""
+        self._sent = self._reasoning_sent = 0
 
     def take(self, text: str, is_last: bool) -> tuple[str, list[dict[str, Any]]]:
         self._text += text
-        content, calls = harmony.certain_content(self._text), list[ToolCall]()
-        if is_last:
-            _, _, content, calls = harmony.read_reply(self._text)
-        fresh = content[self._sent :]
+        reply = harmony.read_reply(self._text) if is_last else harmony.read_unfinished(self._text)
+        self._reasoning, fresh = reply.reasoning, reply.content[self._sent :]
         self._sent += len(fresh)
-        return fresh, [_in_openais_form(call) for call in calls if not call.error][: self._most_calls]
+        calls = [_in_openais_form(call) for call in reply.calls if is_last and not call.error]
+        return fresh, calls[: self._most_calls]
+
+    def take_reasoning(self) -> str:
+        """What `take` has found of it since the last call."""
+        fresh = self._reasoning[self._reasoning_sent :]
+        self._reasoning_sent += len(fresh)
+        return fresh
 
 
 def _in_openais_form(call: ToolCall) -> dict[str, Any]:

@@ -182,9 +182,12 @@ class ChatShape(Shape):
 
     def _content(self, index: int, delta: Delta, is_first: bool) -> Json:
         text, calls = delta.text, list[Json]()
-        if self.call_finders:
-            text, calls = self.call_finders[index].take(text, is_last=bool(delta.finish))
+        finder = self.call_finders[index] if self.call_finders else None
+        if finder:
+            text, calls = finder.take(text, is_last=bool(delta.finish))
         message: Json = {"role": "assistant", "content": text} if is_first else {"content": text}
+        if isinstance(finder, HarmonyFinder) and (reasoning := finder.take_reasoning()):
+            message["reasoning_content"] = reasoning
         content: Json = {"delta" if self.body.stream else "message": message}
         if calls:
             numbered = [{"index": number, **call} for number, call in enumerate(calls)]

@@ -2,14 +2,17 @@
 
 import json
 import re
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from halfbyte._text.tool_calls import ToolCall
 
 MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
 CALL_END = "<|call|>"
+MESSAGE_END = "<|end|>"
+TURN_ENDS = ("<|return|>", CALL_END)
 
-_BETWEEN_MESSAGES = re.compile(r"<\|(?:end|call|return)\|>|(?=<\|start\|>)")
+_ANY_END = re.compile(r"<\|(?:end|call|return)\|>")
 _STARTS_HEADER = re.compile(r"\s*(?:<\|(?:start|channel)\|>|to=)")
 _CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
@@ -28,10 +31,23 @@ class HarmonyReply(NamedTuple):
     calls: list[ToolCall]
 
 
+def is_spoken_with(special_tokens: Iterable[str]) -> bool:
+    return {"<|channel|>", "<|message|>"} <= {*special_tokens}
+
+
+def for_template(message: Mapping[str, Any]) -> dict[str, Any]:
+    """The template has its own name for the reasoning, and shows one text before a call: that if it can."""
+    own = {key: value for key, value in message.items() if key != "tool_calls" or value}
+    reasoning = own.get("reasoning_content") or own.get("reasoning")
+    if "thinking" in own or not isinstance(reasoning, str):
+        return own
+    return own | {"thinking": reasoning} | ({"content": ""} if "tool_calls" in own else {})
+
+
 def read_reply(text: str) -> HarmonyReply:
     """`text` has its marks, and may be unfinished. Text with no header is an answer."""
     reasoning, answer, content, calls = list[str](), list[str](), list[str](), list[ToolCall]()
-    for message in _BETWEEN_MESSAGES.split(text):
+    for message in _ANY_END.split(text.replace("<|start|>", f"{MESSAGE_END}<|start|>")):
         header, found, body = message.partition("<|message|>")
         if not found:
             header, body = "", "" if _STARTS_HEADER.match(message) or not message.strip() else message
@@ -47,16 +63,17 @@ def read_reply(text: str) -> HarmonyReply:
     return HarmonyReply("\n".join(reasoning), "\n".join(answer), "\n".join(content), calls)
 
 
-def certain_content(text: str) -> str:
-    """The content of an unfinished reply that no later text can take back."""
-    return "" if "to=".startswith(text.lstrip()) else read_reply(text).content
+def read_unfinished(text: str) -> HarmonyReply:
+    """No later text can take back its reasoning or its content."""
+    return read_reply("" if "to=".startswith(text.lstrip()) else text)
 
 
 def _call(recipient: str, body: str) -> ToolCall:
+    name = recipient.removeprefix("functions.")
     try:
         arguments = json.loads(body or "{}", strict=False)
     except (ValueError, RecursionError) as error:
-        return ToolCall(error=f"Malformed tool call: {getattr(error, 'msg', error)}.")
+        return ToolCall(name, error=f"Malformed tool call: {getattr(error, 'msg', error)}.")
     if not isinstance(arguments, dict):
-        return ToolCall(error="Malformed tool call: its arguments must be an object.")
-    return ToolCall(recipient.removeprefix("functions."), arguments)
+        return ToolCall(name, error="Malformed tool call: its arguments must be an object.")
+    return ToolCall(name, arguments)

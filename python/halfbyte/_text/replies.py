@@ -47,7 +47,7 @@ class ReplyReader:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         self._special = tokenizer.special_tokens if tokenizer else {}
-        self.is_harmony = {"<|channel|>", "<|message|>"} <= {*self._special.values()}
+        self.is_harmony = harmony.is_spoken_with(self._special.values())
         marks = {*harmony.MARKS} if self.is_harmony else {*itertools.chain(*REASONING_MARKS), *MARKERS}
         self.special_marks = frozenset(token for token, text in self._special.items() if text in marks)
 

@@ -14,7 +14,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from halfbyte._errors import InputError
-from halfbyte._text.harmony import CALL_END
+from halfbyte._text.harmony import CALL_END, for_template
 from halfbyte._text.prompts import ROLES
 
 # Stands for text whose place in the rendered chat we need to find.
@@ -138,6 +138,8 @@ class ChatTemplate:
         """OpenAI's API has its own name for the system's role, and gives a call's arguments as JSON text."""
         if message["role"] == "developer" and "developer" not in source:
             return {**message, "role": "system"}
+        if message["role"] == "assistant" and CALL_END in source:
+            message = for_template(message)
         if isinstance(calls := message.get("tool_calls"), list):
             return {**message, "tool_calls": [_with_parsed_arguments(call) for call in calls]}
         return message

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from halfbyte._errors import InputError
+from halfbyte._text import harmony
 from halfbyte._text.files import optional_json_object
 from halfbyte._text.prompts import (
     Message,
@@ -69,7 +70,13 @@ class Tokenizer:
         self.size = max(self._backend.get_vocab().values(), default=-1) + 1
 
         listed = optional_json_object(folder / "generation_config.json").get("eos_token_id")
-        self.eos_token_ids = listed_ids([self._backend.token_to_id(end) for end in files.eos_tokens], listed)
+        # Not every copy of gpt-oss lists the token that ends a call.
+        is_harmony = harmony.is_spoken_with(self.special_tokens.values())
+        ends = [*files.eos_tokens, *(harmony.TURN_ENDS if is_harmony else ())]
+        self.eos_token_ids = listed_ids([self._backend.token_to_id(end) for end in ends], listed)
+        # Its template closes a past turn with another token than the model does.
+        past_end = self._backend.token_to_id(harmony.MESSAGE_END) if is_harmony else None
+        self._closing_ids = listed_ids(list(self.eos_token_ids), past_end)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Tokenizer | None:
@@ -193,7 +200,7 @@ class Tokenizer:
         ids = self.encode(self._template.after_reply(messages, template_args or {}))
         closing = next((index for index, token in enumerate(ids) if token in self.added_tokens), None)
         if closing is not None:
-            both_end = last_token in self.eos_token_ids and ids[closing] in self.eos_token_ids
+            both_end = last_token in self.eos_token_ids and ids[closing] in self._closing_ids
             if last_token == ids[closing] or both_end:
                 return ids[closing + 1 :]
         return ids

@@ -184,7 +184,7 @@ class _NoJudge:
 
     def take_turn(self, group: Group, turn: _core.Turn) -> None:
         sample = group.samples[turn.sample]
-        sample.add(self._files.decode(turn.tokens), turn.tokens, is_drawn=True)
+        sample.add(self._files.decode_reply(turn.tokens), turn.tokens, is_drawn=True)
         sample.truncated = turn.truncated
         group.finish(turn.sample, Grade())
 

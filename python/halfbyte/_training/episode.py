@@ -120,7 +120,7 @@ class Episode(ABC):
                 group.loop.begin(group.ticket, seat.sample, tokens, role=player)
                 sample.opening = "" if tokens == group.prompt else self._opening(tokens)
             elif group.loop.extend(group.ticket, seat.sample, tokens):
-                sample.add(self._stage.files.decode(tokens), tokens, is_drawn=False)
+                sample.add(self._stage.files.decode_reply(tokens), tokens, is_drawn=False)
             else:
                 sample.truncated = True
                 self._replies.put((player, None))
