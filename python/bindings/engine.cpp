@@ -13,11 +13,12 @@ constexpr double kSliceSeconds = 0.05;
 std::shared_ptr<SharedEngine> open_engine(const std::filesystem::path& folder, const Settings& settings,
                                           bool training, std::optional<std::int64_t> random_seed,
                                           const BackendOptions& options, int longest_prompt,
-                                          const OwnRounding& rounding) {
+                                          const OwnRounding& rounding, RandomRoutes routes) {
   const nb::gil_scoped_release release;
-  return std::make_shared<SharedEngine>(origin_of(folder, random_seed, rounding), settings,
-                                        training ? Purpose::kTraining : Purpose::kInference, options,
-                                        longest_prompt);
+  Origin origin = origin_of(folder, random_seed, rounding);
+  origin.routes = routes;
+  return std::make_shared<SharedEngine>(origin, settings, training ? Purpose::kTraining : Purpose::kInference,
+                                        options, longest_prompt);
 }
 
 /// Requests of different threads share the sampler's batch.
@@ -109,10 +110,16 @@ void bind_engine(nb::module_& module) {
 
   nb::class_<TokenTexts>(module, "TokenTexts").def(nb::new_(&token_texts), "texts"_a, "special"_a);
 
+  nb::enum_<RandomRoutes>(module, "RandomRoutes")
+      .value("plain", RandomRoutes::kPlain)
+      .value("uniform", RandomRoutes::kUniform)
+      .value("skewed", RandomRoutes::kSkewed);
+
   bind_host<Engine>(module, "Engine")
       .def_static("open", &open_engine, "folder"_a, "settings"_a, "training"_a = false,
                   "random_seed"_a = nb::none(), "options"_a = BackendOptions{},
-                  "longest_prompt"_a = kAssumedPromptTokens, "rounding"_a = nb::none())
+                  "longest_prompt"_a = kAssumedPromptTokens, "rounding"_a = nb::none(),
+                  "routes"_a = RandomRoutes::kPlain)
       .def_prop_ro("warnings", locked(&Engine::warnings))
       .def_prop_ro("device", locked([](Engine& engine) { return engine.backend().description(); }))
       .def_prop_ro("gpu_kernels", locked([](Engine& engine) { return engine.backend().kernels(); }))

@@ -79,7 +79,10 @@ class ModelFiles:
         )
         return config, replace(self, rounding=rounding, precision=precision)
 
-    def open_engine(self, config: Config, *, training: bool, longest_prompt: int = 1024) -> _core.Engine:
+    def open_engine(
+        self, config: Config, *, training: bool, longest_prompt: int = 1024, routes: str = "plain"
+    ) -> _core.Engine:
+        """`routes` is for random weights."""
         files = self
         if self.precision is None:
             config, files = self.calibrated(config, workload=workload_of(config, training, longest_prompt))
@@ -92,6 +95,7 @@ class ModelFiles:
             seed,
             longest_prompt=longest_prompt,
             rounding=files.rounding,
+            routes=_core.RandomRoutes[routes],
         )
         if self.tokenizer:
             engine.set_vocabulary(self.tokenizer.size, self.tokenizer.eos_token_ids)

@@ -91,7 +91,7 @@ struct LowRank {
 
   struct Factor {
     Tensor weight{};       ///< [experts * rank, width], dense.
-    Tensor thin{};         ///< [rows, rank].
+    Tensor thin{};         ///< [rows, rank], dense.
     int first = 0;         ///< The first of the wide tensor's `width` columns.
     float multiplier = 1;  ///< For `Shrink`.
   };

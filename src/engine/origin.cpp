@@ -79,7 +79,7 @@ std::unique_ptr<WeightSource> Origin::open(const Model& model) const {
           "another recipe");
   std::unique_ptr<WeightSource> source;
   if (folder.empty()) {
-    source = std::make_unique<RandomWeights>(model.config, seed);
+    source = std::make_unique<RandomWeights>(model.config, seed, routes);
   } else if (SavedState::is_in(folder)) {
     source = std::make_unique<SavedState>(folder);
   } else {

@@ -31,6 +31,7 @@ struct Origin {
   std::filesystem::path folder;  ///< Empty for random weights.
   std::uint64_t seed = 0;
   std::filesystem::path merged_adapter{};
+  RandomRoutes routes = RandomRoutes::kPlain;
 };
 
 }  // namespace halfbyte

@@ -1,6 +1,7 @@
 #include "model/weights.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "core/check.h"
@@ -10,6 +11,8 @@ namespace {
 
 constexpr Index kStagingElements = Index{1} << 24;
 constexpr float kFilterDeviation = 0.5F;  ///< Four such taps keep a signal's size.
+constexpr float kDominantDeviation = 4;
+constexpr float kRouterFalloff = 3;  ///< The last expert's row is exp(-this) of the first one's size.
 
 Index experts_at_once(const Parameter& parameter) {
   return std::clamp<Index>(kStagingElements / (parameter.rows * parameter.cols), 1, parameter.experts);
@@ -28,16 +31,25 @@ Encoded take_encoded(Arena& arena, const Matrix& matrix) {
           format == Format::kNvfp4 ? arena.take("decode_scale", DType::kF32, matrix.rows, 1) : Tensor{}};
 }
 
+float RandomWeights::deviation_of(const Parameter& parameter) const {
+  if (parameter.role == Role::kFilter) return kFilterDeviation;
+  if (parameter.role == Role::kEmbedding && routes_ != RandomRoutes::kPlain) return kDominantDeviation;
+  return parameter.is_vector() ? 0.0F : deviation_;
+}
+
 void RandomWeights::read(Backend& backend, const Parameter& parameter, Index first, const Tensor& out) {
   RandomKey key = key_;
   for (const char character : parameter.name) key = key.child(static_cast<unsigned char>(character));
-  backend.run(FillNormal{.key = key,
-                         .first = first * parameter.rows * parameter.cols,
-                         .mean = parameter.role == Role::kNorm && !parameter.is_centred ? 1.0F : 0.0F,
-                         .deviation = parameter.role == Role::kFilter ? kFilterDeviation
-                                      : parameter.is_vector()         ? 0.0F
-                                                                      : deviation_,
-                         .y = out});
+  const FillNormal all{.key = key,
+                       .first = first * parameter.rows * parameter.cols,
+                       .mean = parameter.role == Role::kNorm && !parameter.is_centred ? 1.0F : 0.0F,
+                       .deviation = deviation_of(parameter),
+                       .y = out};
+  if (routes_ != RandomRoutes::kSkewed || parameter.role != Role::kRouter) return backend.run(all);
+  for (Index row = 0; row < out.rows; ++row) {
+    const float size = std::exp(-kRouterFalloff * static_cast<float>(row) / static_cast<float>(out.rows));
+    backend.run(FillNormal{key, row * out.cols, 0, size * deviation_, out.slice(row, 1)});
+  }
 }
 
 Weights::Staging::Staging(Arena& arena, const Model& model) {

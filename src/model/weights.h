@@ -25,17 +25,28 @@ class WeightSource {
 /// Room for one expert of a quantized matrix, in the checkpoint layout.
 Encoded take_encoded(Arena& arena, const Matrix& matrix);
 
+/// How random weights spread tokens over the experts.
+enum class RandomRoutes : std::uint8_t {
+  kPlain,    ///< Attention makes a sequence's tokens alike, so that each sequence favours a few experts.
+  kUniform,  ///< The embedding outweighs every branch, so that each token goes its own way.
+  kSkewed,   ///< The same, with router rows of falling size: 16 tokens that take 8 of 128 experts hit
+             ///< about 48.
+};
+
 /// Norms start at 1, biases at 0, and matrices normal with the config's `initializer_range`.
 class RandomWeights : public WeightSource {
  public:
-  RandomWeights(const ModelConfig& config, std::uint64_t seed)
-      : key_(seed), deviation_(config.initializer_range) {}
+  RandomWeights(const ModelConfig& config, std::uint64_t seed, RandomRoutes routes = RandomRoutes::kPlain)
+      : key_(seed), deviation_(config.initializer_range), routes_(routes) {}
 
   void read(Backend& backend, const Parameter& parameter, Index first, const Tensor& out) override;
 
  private:
+  float deviation_of(const Parameter& parameter) const;
+
   RandomKey key_;
   float deviation_;
+  RandomRoutes routes_;
 };
 
 /// Whether weights of `model` can read a parameter where weights of `base` hold it.

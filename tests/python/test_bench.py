@@ -40,6 +40,18 @@ def test_rollout_checks_parity_under_each_recipe(bench):
     assert rows[0]["weight_bytes"] < rows[1]["weight_bytes"]
 
 
+def test_rollout_takes_sequences_of_less_than_a_page(bench):
+    assert bench("rollout", "--batch=16", "--context=48", "--steps=2")[0]["tokens_checked"] > 0
+
+
+def test_routes_can_be_uniform_or_skewed(bench):
+    uniform, skewed = (
+        bench("train", "--length=400", f"--routes={routes}")[0]["expert_load"]
+        for routes in ("uniform", "skewed")
+    )
+    assert 1 <= uniform < 1.4 < skewed
+
+
 def test_an_adapter_is_run_and_counted(bench):
     case = ["rollout", "--batch=1", "--context=32", "--steps=4"]
     (plain,), (adapted,) = bench(*case), bench(*case, "--lora=8")

@@ -153,6 +153,14 @@ def test_a_thousand_samplers_over_a_thousand_steps():
     assert isinstance(result["gradient_spikes"], int) and 0 < result["drift"] < 1
 
 
+def test_calibration_and_wide_activations_lower_the_mismatch():
+    calibrated = {"recipe.calibration_tokens": -1}
+    recipes = [{"recipe.preset": "nvfp4-a16"} | calibrated, {"recipe.preset": "nvfp4-a16"}, calibrated, {}]
+    mismatches = [simulate(recipe)["quantization_mismatch"] for recipe in recipes]
+    assert rises(mismatches)
+    assert simulate({"recipe.preset": "auto"})["quantization_mismatch"] == mismatches[0]
+
+
 def test_search_prints_a_run_config_that_nothing_stable_beats(tmp_path):
     printed = halfbyte("simulate", "--search", "--prompts=16", "--steps=40").stdout
     config = tomllib.loads(printed)

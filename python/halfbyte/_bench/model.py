@@ -48,6 +48,7 @@ class BenchModel:
     device: str | None = None
     overrides: Sequence[str] = ()
     lora: int | None = None
+    routes: str = "plain"
 
     @property
     def name(self) -> str:
@@ -69,6 +70,8 @@ class BenchModel:
             except (OSError, TypeError, ValueError, RecursionError) as error:
                 raise InputError(f"{path} is not a model's config: {error}") from None
         text = shape["text_config"] if isinstance(shape.get("text_config"), dict) else shape
+        if self.routes != "plain":  # A tied head would draw the same token for ever.
+            shape["tie_word_embeddings"] = text["tie_word_embeddings"] = False
         own = text.get("num_hidden_layers")
         layers = self.layers or (min(default_layers, own) if default_layers and isinstance(own, int) else own)
         if layers != own:
@@ -104,7 +107,7 @@ class BenchModel:
             ours = {**(defaults or {}), "engine.draft_tokens": 0}
             config: Config = build_config([chosen, ours, given, dict(forced or {})])
             return ModelFiles(Path(folder), None).open_engine(
-                config, training=training, longest_prompt=longest_prompt
+                config, training=training, longest_prompt=longest_prompt, routes=self.routes
             )
 
     def capacity(self) -> _core.Capacity:
@@ -136,4 +139,5 @@ def subject(model: BenchModel, shape: Mapping[str, Any], engine: _core.Engine) -
         **({"quantized": describe_shrinking(recipe)} if is_shrunk else {}),
         **({"lora": rank} if rank else {}),
         "weights": "random",
+        "routes": model.routes,
     }

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -18,6 +18,10 @@ def _count(help: str, least: int = 1, most: int = 1 << 20) -> Any:
 
 
 Layers = Annotated[int | None, _count("Run this many layers.", most=1024)]
+Routes = Annotated[
+    Literal["plain", "uniform", "skewed"],
+    typer.Option(help="How the weights spread tokens over the experts."),
+]
 Peers = Annotated[bool, typer.Option(help="Also time the installed peers, on a GPU.")]
 
 
@@ -49,6 +53,7 @@ def rollout(
     layers: Layers = None,
     recipe: options.Recipe = None,
     lora: options.Lora = None,
+    routes: Routes = "plain",
     device: options.Device = None,
     set: options.Set = None,
     json: options.Json = False,
@@ -57,7 +62,7 @@ def rollout(
     from halfbyte._bench import BenchModel, rollout
 
     cases = [(batch or 64, context or 1024)] if batch or context else []
-    chosen = BenchModel(model, layers, recipe, device, set or (), lora)
+    chosen = BenchModel(model, layers, recipe, device, set or (), lora, routes)
     _show(rollout.run(chosen, cases, steps, compare=compare), json)
 
 
@@ -70,6 +75,7 @@ def train(
     layers: Layers = None,
     recipe: options.Recipe = None,
     lora: options.Lora = None,
+    routes: Routes = "plain",
     device: options.Device = None,
     set: options.Set = None,
     json: options.Json = False,
@@ -77,7 +83,7 @@ def train(
     """The trainer's forward and backward passes."""
     from halfbyte._bench import BenchModel, train
 
-    chosen = BenchModel(model, layers, recipe, device, set or (), lora)
+    chosen = BenchModel(model, layers, recipe, device, set or (), lora, routes)
     _show(train.run(chosen, sequences, length, with_peers=peers), json)
 
 
@@ -98,6 +104,7 @@ def loop(
     layers: Layers = None,
     recipe: options.Recipe = None,
     lora: options.Lora = None,
+    routes: Routes = "plain",
     device: options.Device = None,
     set: options.Set = None,
     json: options.Json = False,
@@ -106,7 +113,7 @@ def loop(
     from halfbyte._bench import BenchModel, loop
 
     load = loop.Load(prompts, group, prompt_tokens, median_length, sigma, max_tokens)
-    chosen = BenchModel(model, layers, recipe, device, set or (), lora)
+    chosen = BenchModel(model, layers, recipe, device, set or (), lora, routes)
     _show(loop.run(chosen, load, max_staleness or (0, 8), steps, warm_up), json)
 
 

@@ -65,9 +65,10 @@ Metrics decode(Engine& engine, int batch, int context, int steps) {
   require(batch <= engine.settings().engine.max_sequences, "a batch of ", batch,
           " needs engine.max_sequences at least as large");
   make_adapters_count(engine);
-  // The first prompts decode while the last are computed, for at most this many steps.
+  // The first prompts decode while the last are computed, for at most this many steps. A prompt that
+  // leaves a state behind takes one more.
   const int prefill_rows = std::max(sampler.prefill_tokens() - batch, 1);
-  const int lead = static_cast<int>(ceil_div(Index{batch} * context, prefill_rows)) + 1;
+  const int lead = static_cast<int>(ceil_div(Index{batch} * context, prefill_rows)) + 2;
   const SamplingSettings sampling{.max_tokens = lead + kWarmSteps + steps + kCountedSteps + 1,
                                   .ignore_eos = true};
   const int prompt_tokens = std::max(context - (lead + steps) / 2 - kWarmSteps, 1);
@@ -79,6 +80,7 @@ Metrics decode(Engine& engine, int batch, int context, int steps) {
         random_tokens(RandomKey(context).child(batch).child(index), prompt_tokens, config.vocabulary));
   }
   engine.scorer().reserve(0, prompt_tokens + sampling.max_tokens);
+  sampler.reserve(batch, prompt_tokens + sampling.max_tokens + kPageTokens);  // Admission wants spare pages.
   const std::vector<SampleId> ids = engine.submit(prompts, sampling, 0);
 
   Stopwatch watch;

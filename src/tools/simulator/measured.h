@@ -50,4 +50,11 @@ inline constexpr Errors kAudited{.plain_kl = 0.197,
                                  .mxfp8_kl = 0.0091,
                                  .backward_cosine = 0.986};
 
+/// The KLs of `--recipe auto`'s three candidates, on Granite-3.1-1B-A400M-Instruct.
+struct Candidates {
+  double plain_kl = 0.060;
+  double calibrated_kl = 0.049;
+  double calibrated_a16_kl = 0.011;
+};
+
 }  // namespace halfbyte::simulator

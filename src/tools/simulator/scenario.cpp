@@ -20,7 +20,12 @@ constexpr double kMostVisits = 1e8;
 
 }  // namespace
 
-Model Scenario::model() const { return Origin::random(config, 0).model(settings); }
+Model Scenario::model() const {
+  Settings chosen = settings;
+  // With no weights to measure, `auto` stands for its last candidate.
+  if (chosen.recipe.preset == "auto") chosen.recipe.activation_scope = ActivationScope::kNone;
+  return Origin::random(config, 0).model(chosen);
+}
 
 void Scenario::check() const {
   settings.check();

@@ -24,6 +24,14 @@ constexpr double kCollapseRate = 0.1;
 constexpr double kLastLayers = 0.15;
 constexpr std::uint64_t kSpikeStream = ~std::uint64_t{0} - 1;
 
+/// Of the KL that a product has when both operands are plainly rounded.
+double error_left(const Model& model, ParameterId id) {
+  const bool has_two_errors = model.precision.quantizes_input(id);
+  if (!model.parameters[id].is_calibrated) return has_two_errors ? 1 : 0.5;
+  constexpr Candidates kMeasured;
+  return (has_two_errors ? kMeasured.calibrated_kl : kMeasured.calibrated_a16_kl) / kMeasured.plain_kl;
+}
+
 /// Errors in different matrices are taken as independent, so their KLs add. This is the recipe's share of the
 /// KL that quantizing every MLP would give.
 double exposure(const Model& model) {
@@ -41,10 +49,7 @@ double exposure(const Model& model) {
         (is_shared ? kSharedSensitivity : 1) *
         (parameter.layer < layers - last ? early_share / (layers - last) : (1 - early_share) / last);
     if (is_shared || parameter.role == Role::kExpert) mlps += weight;
-    // BF16 activations leave one of a product's two errors.
-    if (is_quantized(model.precision.format(id))) {
-      quantized += model.precision.quantizes_input(id) ? weight : weight / 2;
-    }
+    if (is_quantized(model.precision.format(id))) quantized += weight * error_left(model, id);
   }
   return quantized / mlps;
 }
