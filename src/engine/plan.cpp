@@ -42,6 +42,10 @@ constexpr std::array kHeadrooms = {Headroom{0.2, 16384, 1024, true}, Headroom{0.
                                    Headroom{0.1, 8192, 1024}, Headroom{0, 2048, 256, false, true}};
 constexpr int kGpuPrefillTokens = 8192;
 constexpr int kCpuPrefillTokens = 512;
+/// A GPU does about this many FLOPs while an update takes one byte of state over the host link and back.
+constexpr double kFlopsPerOffloadedByte = 15e3;
+/// Of the tokens that a step may have, the share that is taken to go through backward.
+constexpr double kTrainedShare = 0.25;
 
 const char* class_of(const Parameter& parameter) {
   switch (parameter.role) {
@@ -253,9 +257,31 @@ class Attempt {
     }
   }
 
+  /// Moves more state to the host, if that costs an update less than a step's second forward pass does.
+  void offload_to_keep_activations() {
+    if (!has_host() || settings_.engine.offload != Toggle::kAuto ||
+        settings_.engine.recompute != Recompute::kAuto || plan_.engine.recompute != Recompute::kLayers)
+      return;
+    double flops = 0;
+    for (const Parameter& parameter : model_.parameters.all) {
+      if (parameter.layer != kNoLayer)
+        flops += 2 * static_cast<double>(parameter.rows * parameter.cols * parameter.active_experts);
+    }
+    flops *= kTrainedShare * static_cast<double>(rollouts_ * longest_);
+    const MemoryPlan before = plan_;
+    plan_.engine.recompute = Recompute::kInputs;
+    plan_.state.on_host.assign(model_.parameters.size(), false);
+    list();
+    offload();
+    const auto moved = static_cast<double>(plan_.bytes(true) - before.bytes(true));
+    if (shortfall() > 0 || moved * kFlopsPerOffloadedByte * settings_.algorithm.updates_per_batch > flops)
+      plan_ = before;
+  }
+
   MemoryPlan spend_on_both() {
     const Index kept_free = plan_.capacity.is_gpu ? 0 : device_room() / 2;
     keep_activations(kept_free);
+    offload_to_keep_activations();
     const Index unused = plan_.shared_bytes - sampler_bytes(plan_.kv_tokens);
     const Index spare = device_room() - kept_free + unused;
     plan_.kv_tokens =

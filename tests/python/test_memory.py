@@ -59,6 +59,21 @@ def test_the_30b_model_fits_an_h100_and_its_cache_borrows_from_training(plan):
     assert result["kv_tokens"] * 96 * 1024 > 0.9 * result["shared_bytes"] > 30 * GIB
 
 
+def test_a_long_step_offloads_more_state_rather_than_recompute(plan):
+    def planned(*flags):
+        machine = ["--device-memory=79", "--host-memory=123", "--json"]
+        return json.loads(plan(*machine, *flags, shape=QWEN3_30B_A3B | {"num_hidden_layers": 12}).stdout)
+
+    long, recomputing, short = (
+        planned(),
+        planned("--set=engine.recompute=on"),
+        planned("--prompts=1", "--group=2"),
+    )
+    assert (long["recompute"], short["recompute"]) == ("inputs", "on")
+    assert long["offloaded_bytes"] > recomputing["offloaded_bytes"]
+    assert long["kv_tokens"] >= recomputing["kv_tokens"] and long["device_bytes"] <= 79 * GIB
+
+
 def test_more_memory_never_buys_a_leaner_plan(plan):
     def leanness(device, host):
         result = json.loads(plan(f"--device-memory={device}", f"--host-memory={host}", "--json").stdout)
