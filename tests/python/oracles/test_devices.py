@@ -24,7 +24,7 @@ def measure(folder, recipe, device):
 @pytest.mark.parametrize("family", tiny_models.CONFIGS)
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_log_probs_and_gradients_agree_with_the_cpu(device, family, recipe, tmp_path):
-    model = tiny_models.make(family)
+    model = tiny_models.make(family, tie_word_embeddings=False)  # Or the next line would scale the logits.
     model.model.embed_tokens.weight.data *= 16  # A stream that outweighs each branch damps the flips.
     model.save_pretrained(tmp_path)
     weights, log_probs, gradient = measure(tmp_path, recipe, device)
