@@ -13,8 +13,8 @@ namespace {
 
 std::filesystem::path base_folder_of(const std::filesystem::path& folder) {
   if (!AdapterFolder::is_in(folder)) return folder;
-  const std::string base = AdapterFolder(folder).base().name;
-  require(std::filesystem::is_directory(base), folder.string(), " is an adapter of \"", base,
+  std::filesystem::path base = AdapterFolder(folder).base().name;
+  require(std::filesystem::is_directory(base), folder.string(), " is an adapter of \"", base.string(),
           "\", which is no folder here; load the base's folder, with this one as lora.adapter");
   return base;
 }

@@ -33,7 +33,7 @@ AdapterFolder::AdapterFolder(std::filesystem::path folder)
 bool AdapterFolder::is_checkpoint() const { return record_ && SavedState::is_in(folder_); }
 
 BaseModel AdapterFolder::base() const {
-  if (is_checkpoint()) return record_->base;
+  if (record_ && is_checkpoint()) return record_->base;
   // PEFT's config is the one that people edit when a base has moved.
   const BaseModel named = read_peft_base(folder_);
   return record_ && named.name == record_->base.name ? record_->base : named;
@@ -96,8 +96,9 @@ std::shared_ptr<const RoundingSource> AdapterFolder::rounding(const ModelConfig&
 }
 
 std::vector<AdapterSpec> AdapterFolder::recorded_specs(const ModelConfig& base) const {
-  const ParameterTable table(base);
   std::vector<AdapterSpec> specs;
+  if (!record_) return specs;
+  const ParameterTable table(base);
   for (const AdapterRecord::Module& module : record_->modules) {
     const auto weight = std::ranges::find(table.all, module.weight, &Parameter::name);
     require(weight != table.all.end() && weight->is_linear() && module.part < std::ssize(weight->parts),

@@ -5,44 +5,32 @@
 
 #include "checkpoint/peft.h"
 #include "model/config_fields.h"
+#include "settings/fields.h"
 
 namespace halfbyte {
 namespace {
 
 /// These only say what was targeted, which the tensors tell, or how it was trained or started.
-const std::set<std::string> kIdlePeftKeys = {"auto_mapping",
-                                             "base_model_name_or_path",
-                                             "eva_config",
-                                             "ensure_weight_tying",
-                                             "exclude_modules",
-                                             "inference_mode",
-                                             "layers_pattern",
-                                             "layers_to_transform",
-                                             "loftq_config",
-                                             "lora_dropout",
-                                             "megatron_config",
-                                             "megatron_core",
-                                             "peft_version",
-                                             "qalora_group_size",
-                                             "r",
-                                             "rank_pattern",
-                                             "revision",
-                                             "runtime_config",
-                                             "target_modules",
-                                             "target_parameters",
-                                             "fan_in_fan_out",
-                                             "unsloth_fixed"};
-const std::set<std::string> kReadPeftKeys = {"alpha_pattern", "bias",      "init_lora_weights", "lora_alpha",
-                                             "peft_type",     "task_type", "use_rslora"};
+constexpr auto kIdlePeftKeys = names(
+    "auto_mapping", "base_model_name_or_path", "eva_config", "ensure_weight_tying", "exclude_modules",
+    "inference_mode", "layers_pattern", "layers_to_transform", "loftq_config", "lora_dropout",
+    "megatron_config", "megatron_core", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision",
+    "runtime_config", "target_modules", "target_parameters", "fan_in_fan_out", "unsloth_fixed");
+constexpr auto kReadPeftKeys =
+    names("alpha_pattern", "bias", "init_lora_weights", "lora_alpha", "peft_type", "task_type", "use_rslora");
 
-const std::map<std::string, const char*> kPeftFeatures = {
-    {"use_dora", "DoRA is"},
-    {"lora_bias", "a bias in the adapter is"},
-    {"modules_to_save", "modules that were trained whole are"},
-    {"trainable_token_indices", "trained embeddings are"},
-    {"layer_replication", "replicated layers are"},
-    {"alora_invocation_tokens", "activated LoRA (aLoRA) is"},
-    {"use_qalora", "QA-LoRA is"}};
+struct Feature {
+  std::string_view key;
+  const char* subject;
+};
+constexpr auto kPeftFeatures =
+    std::to_array<Feature>({{"use_dora", "DoRA is"},
+                            {"lora_bias", "a bias in the adapter is"},
+                            {"modules_to_save", "modules that were trained whole are"},
+                            {"trainable_token_indices", "trained embeddings are"},
+                            {"layer_replication", "replicated layers are"},
+                            {"alora_invocation_tokens", "activated LoRA (aLoRA) is"},
+                            {"use_qalora", "QA-LoRA is"}});
 
 constexpr const char* kMergeFirst = "merge the adapter into its base with PEFT, and use that model";
 
@@ -66,10 +54,11 @@ void check_plain_lora(const Json& json, const ConfigFields& fields) {
     }
   }
   for (const auto& [key, value] : json.items()) {
-    if (kIdlePeftKeys.contains(key) || kReadPeftKeys.contains(key) || !is_switched_on(value)) continue;
-    const auto known = kPeftFeatures.find(key);
+    const bool is_known = std::ranges::count(kIdlePeftKeys, key) + std::ranges::count(kReadPeftKeys, key) > 0;
+    if (is_known || !is_switched_on(value)) continue;
+    const auto* feature = std::ranges::find(kPeftFeatures, key, &Feature::key);
     fields.reject(key.c_str(),
-                  concat(known != kPeftFeatures.end() ? known->second : "that variant of LoRA is",
+                  concat(feature != kPeftFeatures.end() ? feature->subject : "that variant of LoRA is",
                          " not supported; ", kMergeFirst));
   }
 }

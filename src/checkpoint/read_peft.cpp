@@ -5,6 +5,7 @@
 #include "checkpoint/fingerprint.h"
 #include "checkpoint/peft.h"
 #include "core/checksum.h"
+#include "core/json.h"
 #include "model/adapters.h"
 
 namespace halfbyte {

@@ -144,6 +144,8 @@ Json PeftWriter::config() const {
                  {"target_modules", target_names(false)}};
   if (const std::set<std::string> stacked = target_names(true); !stacked.empty())
     config["target_parameters"] = stacked;
+  // A vision tower's linears may have the same short names.
+  if (model_.config.carried) config["exclude_modules"] = R"(.*\b(vision_tower|visual)\..*)";
   return config;
 }
 

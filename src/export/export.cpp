@@ -113,7 +113,7 @@ void use_policy(const Origin& origin, const Settings& settings, const ExportOpti
     if (!options.prompts.empty()) samples.emplace(engine, options);
   }
   std::vector<float> input_amax;
-  if (!options.prompts.empty() && quantizes_anything(engine.model())) {
+  if (samples && !options.prompts.empty() && quantizes_anything(engine.model())) {
     if (settings.recipe.format == Format::kNvfp4) {
       input_amax = calibrate(engine.backend(), engine.model(), engine.weights(), engine.plan().engine,
                              addresses_of(samples->calibration));
@@ -231,7 +231,7 @@ ExportReport export_model(const Origin& origin, const Settings& settings, const 
   ExportReport report;
   std::optional<Samples> samples;
   if (has_adapter) samples = use_adapter(origin, settings, options, report);
-  if (options.as_adapter) {
+  if (samples && options.as_adapter) {
     compare_with_bf16(origin, settings, *samples, report);
   } else {
     Settings whole = settings;

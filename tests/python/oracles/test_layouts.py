@@ -66,6 +66,7 @@ def test_a_multimodal_model_trains_its_text_and_keeps_the_rest(family, is_origin
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma3"])
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
 def test_peft_puts_an_adapter_on_the_multimodal_model(family, tmp_path):
     base, batch = save_multimodal(family, tmp_path / "base"), tiny_models.batch()
     learner = hb.Learner.load(tmp_path / "base", "fp32", set={"lora.rank": 2})
