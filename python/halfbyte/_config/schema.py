@@ -23,6 +23,8 @@ _KINDS |= {
 
 def build_section(name: str, kind: type[Section], values: Mapping[str, Any]) -> Section:
     hints = typing.get_type_hints(kind, include_extras=True)
+    # A sweep's numbers may be NumPy's.
+    values = {key: v.item() if getattr(v, "ndim", None) == 0 else v for key, v in values.items()}
     for key, value in values.items():
         if not _fits(value, hints[key]):
             raise InputError(f"{name}.{key} is {reprlib.repr(value)}; it must be {_describe(hints[key])}")

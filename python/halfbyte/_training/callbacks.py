@@ -53,8 +53,8 @@ class Step:
         return [
             Rollout(
                 place,
-                group.row.columns,
-                group.row.prompt,
+                _copied(group.row.columns),
+                _copied(group.row.prompt),
                 list(group.prompt),
                 sample.text,
                 list(sample.tokens),
@@ -92,6 +92,13 @@ class Step:
         self._stops = True
 
 
+def _copied(value: Any) -> Any:
+    """So that a callback which appends a reply to a chat does not change the data."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list) else value
+
+
 Callback = Callable[[Step], object]
 
 
@@ -108,8 +115,9 @@ def checked_callbacks(callbacks: Callback | Iterable[Callback] | None) -> list[C
             ) from None
         except ValueError:  # Some built-in functions do not tell.
             continue
-        if inspect.iscoroutinefunction(callback):
-            raise InputError(f"{callback!r:.80} is async; a callback must be a plain function")
+        deferred = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
+        if any(is_so(function) for is_so in deferred for function in (callback, type(callback).__call__)):
+            raise InputError(f"{callback!r:.80} is async or a generator; a callback must be a plain function")
     return listed
 
 

@@ -54,6 +54,8 @@ class Sft(Supervised):
     def load_inputs(cls, config: Config) -> Inputs:
         rl = config.native["rl"]
         unused = {"rl.group": rl["group"] != 1, "rl.max_staleness": rl["max_staleness"]}
+        if config.native["algorithm"]["updates_per_batch"] != 1:  # Some might be left with no row.
+            unused["algorithm.updates_per_batch (lower --prompts for more updates)"] = True
         cls.refuse_unused(config, {"model.teacher": config.model.teacher, **unused})
         check_held_out(config)
         files = ModelFiles.find(config)

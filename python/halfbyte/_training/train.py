@@ -158,6 +158,12 @@ def _resumed_config(folder: RunFolder, method: str, layers: list[Layer]) -> Conf
     config = build_config([*read_layers(folder.config, {}), *layers])
     if "delayed_gradient" not in before.get("algorithm", {}) | merge(layers).get("algorithm", {}):
         config = config.with_native("algorithm", delayed_gradient="off")  # As version 0.1 ran.
+    prompts = before.get("rl", {}).get("prompts", config.native["rl"]["prompts"])
+    if prompts != config.native["rl"]["prompts"] and (method == "sft" or config.run.epochs):
+        raise InputError(
+            f"this run counts its epochs in steps of {prompts} prompts, so --prompts cannot change; leave it "
+            "out, or start a new run from its checkpoint with --model"
+        )
     for name, section in saved_sections(config).items():
         for key, value in section.items():
             if (earlier := before.get(name, {}).get(key, value)) != value and name != "run":
