@@ -70,9 +70,13 @@ def _bytes_in(size: str) -> int:
 
 
 def _load(config: Config, files: ModelFiles, is_text: bool) -> TokenizedDataset:
-    if is_text and files.tokenizer:  # A text may be of any length, since only its start is taken.
-        files = replace(files, tokenizer=files.tokenizer.limited_to(None))
-    return load_prompts(replace(config.data, use_chat_template=False) if is_text else config.data, files)
+    if not is_text:
+        return load_prompts(config.data, files)
+    if files.tokenizer:  # A text may be of any length, since only its start is taken.
+        files = replace(
+            files, tokenizer=files.tokenizer.cutting_after(config.native["sampling"]["max_tokens"])
+        )
+    return load_prompts(replace(config.data, use_chat_template=False), files)
 
 
 def _gather(

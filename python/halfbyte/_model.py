@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -168,10 +168,13 @@ class ModelFiles:
     def complete(self, saved: Path, stop_token_ids: Sequence[int]) -> None:
         """Adds to a folder that the engine saved what other programs need to run the model as we did."""
         self.copy_tokenizer(saved)
-        if _core.is_adapter(saved):
-            return
-        path = saved / "generation_config.json"
-        config = text_config(optional_json_object(saved / "config.json"))
+        self.list_end_tokens(saved, stop_token_ids)
+
+    def list_end_tokens(self, saved: Path, stop_token_ids: Sequence[int]) -> None:
+        """An adapter gets a generation config only where its base's would not do."""
+        source = self.folder if _core.is_adapter(saved) else saved
+        path = source / "generation_config.json"
+        config = text_config(optional_json_object(source / "config.json"))
         # With this file there, transformers looks for no token in config.json.
         tokens = {key: config[key] for key in _GENERATION_TOKENS if config.get(key) is not None}
         generation = optional_json_object(path) if path.exists() else tokens
@@ -179,7 +182,8 @@ class ModelFiles:
         own = list(self.tokenizer.eos_token_ids) if self.tokenizer else []
         ends = listed_ids(config.get("eos_token_id") if listed is None else listed, own, list(stop_token_ids))
         if ends != listed_ids(listed):
-            write_atomically(path, json.dumps(generation | {"eos_token_id": ends}, indent=2) + "\n")
+            text = json.dumps(generation | {"eos_token_id": ends}, indent=2)
+            write_atomically(saved / path.name, text + "\n")
 
 
 def _width(config: Config) -> int:
@@ -203,7 +207,7 @@ def describe(engine: AnyEngine) -> str:
 def token_ids(values: Any, name: str) -> list[int]:
     """Refuses what the engine's 32-bit ids cannot hold; the engine checks them against the vocabulary."""
     values = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(values, Sequence):
+    if isinstance(values, Sequence | Iterator):
         with suppress(TypeError, OverflowError):
             return array("i", list(values)).tolist()
     raise InputError(f"{name} must be a list of token ids, not {values!r:.80}")

@@ -159,7 +159,7 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_lost(tiny_model, tmp_path,
     content[len(content) // 2] ^= 1
     damaged.write_bytes(content)
 
-    with pytest.raises(hb.InputError, match=rf"(?s){name}.*delete it to resume from step-000002"):
+    with pytest.raises(hb.InputError, match=rf"(?s){name}.*move it away to resume from step-000002"):
         train(tiny_model, tmp_path, resume=True)
     assert read_rows(tmp_path / "metrics.jsonl") == rows
     shutil.rmtree(damaged.parent)

@@ -92,6 +92,7 @@ def test_a_recorded_recipe_is_the_default_and_a_preset_starts_afresh(load, tiny_
         ("[rl]\nstpes = 3", r'run.toml: unknown setting "rl.stpes"; did you mean rl.steps\?'),
         ("[rl]\nlr = 0.1", r"did you mean optimizer.lr\?"),
         ("[optimizer]\nlearning_rate = 0.1", r"did you mean optimizer.lr\?"),
+        ("[algorithm]\nmask_truncated_completions = true", r"did you mean algorithm.mask_truncated\?"),
         ("'actor_rollout_ref.rollout.n' = 8", r"did you mean rl.group\?"),
         ("[optimiser]\nbeta1 = 0.1", r"did you mean optimizer.beta1\?"),
         ("[data]\nprompt_colunm = 'q'", r"did you mean data.prompt_column\?"),

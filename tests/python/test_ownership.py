@@ -12,7 +12,18 @@ import pytest
 from commands import command, signal_at_change
 from quantized_folders import export
 from stored_runs import ARCHIVES, SHAPE, take_third_step
-from support import LOW_TOKENS, PROMPTS, SMALL_FLAGS, make_model, read_rows, train, weights, write_rows
+from support import (
+    LOW_TOKENS,
+    PROMPTS,
+    SMALL_FLAGS,
+    make_adapter,
+    make_model,
+    read_rows,
+    supervise,
+    train,
+    weights,
+    write_rows,
+)
 
 import halfbyte as hb
 from halfbyte._model import ModelFiles
@@ -77,6 +88,23 @@ def test_a_run_does_not_take_its_own_files_for_inputs(model, run):
         with pytest.raises(hb.InputError, match="is an input, but the run writes over it"):
             train(start, run, data=data, resume=True)
     assert contents(run) == before
+
+
+def test_nor_does_it_replace_the_base_of_its_teacher(model, tmp_path):
+    run, flags = tmp_path / "run", {"data": PROMPTS, "prompts": 2, "max_tokens": 2}
+    supervise("distill", model, run, teacher=model, steps=1, **flags)
+    teacher = make_adapter(run / "model", tmp_path / "teacher")
+    with pytest.raises(hb.InputError, match="model is an input, but the run writes over it"):
+        supervise("distill", model, run, teacher=teacher, steps=2, resume=True, **flags)
+
+
+@pytest.mark.parametrize("out", [".", "runs/first"])
+def test_a_run_in_its_datas_folder_is_not_read_as_data(model, tmp_path, caplog, out):
+    write_rows(tmp_path / "prompts.jsonl", PROMPTS)
+    flags = {"data": tmp_path, "set": {"eval.source": ["Held out"]}}
+    train(model, tmp_path / out, steps=1, **flags)
+    assert len(train(model, tmp_path / out, steps=2, resume=True, **flags)) == 2
+    assert "no longer the same run" not in caplog.text
 
 
 def test_a_report_replaces_only_a_report(run):

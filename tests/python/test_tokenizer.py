@@ -152,6 +152,12 @@ def test_a_prompt_far_beyond_the_limit_is_never_tokenized_whole(tmp_path, monkey
     assert [row.origin for row in kept.rows] == ["row 1"] and "1 prompt over 10" in kept.notes[0]
 
 
+def test_only_the_start_of_a_text_to_audit_is_tokenized(tiny_model):
+    tokenizer = Tokenizer(tiny_model).limited_to(100).cutting_after(128)
+    ids = tokenizer.encode_prompt("ab" * 10**6)
+    assert ids[:128] == tokenizer.encode("ab" * 64) and len(ids) < 10**5
+
+
 def test_text_parts_give_the_prompt_of_one_string(tmp_path):
     tokenizer, parts = tiny(tmp_path), [{"type": "text", "text": "Go on."}, {"type": "text", "text": ""}]
     assert tokenizer.encode_prompt([{"role": "user", "content": parts}]) == tokenizer.encode_prompt("Go on.")

@@ -107,8 +107,12 @@ def _rows_of(
     labels = f'labels from "{".".join(label_column)}"' if label_column else "no labels"
     has_replies = columns.fold(prompt_column[-1]) in _CONVERSATION_COLUMNS and any(map(_has_reply, rows))
     if with_completions:
+        if table.is_columnar:
+            rows = [replace(row, label=without_padding(row.label)) for row in rows]
         if has_replies and not settings.label_column:
             rows, label_column = [replace(row, label=None) for row in rows], None
+        elif has_replies:  # The label takes the final reply's place.
+            rows = [without_reply(row) if isinstance(row.label, str) else row for row in rows]
         labels = "completions from " + (
             f'"{".".join(label_column)}"' if label_column else "the assistant's turns"
         )

@@ -15,6 +15,8 @@ from halfbyte._text.prompts import MAX_PROMPT_LENGTH
 _DELIMITERS = ",;\t|"
 _PADDING = " \t\xa0\ufeff"
 _MAX_TITLE_LINES = 30
+# Like a prompt, these may be code.
+_REPLY_COLUMNS = {"completion", "response", "output"}
 
 
 class _Header(NamedTuple):
@@ -46,7 +48,8 @@ def read_delimited(lines: list[str], name: str, settings: DataSettings) -> list[
 
     # Programs quote no cell for its spaces, and never pad the header.
     is_padded = any(cell != cell.strip(" ") for cell in lines[header.line - 1].split(header.delimiter))
-    indented = [] if is_padded else [index for index, column in enumerate(names) if fold(column) in wanted]
+    texts = set() if is_padded else wanted | _REPLY_COLUMNS
+    indented = [index for index, column in enumerate(names) if fold(column) in texts]
     records: list[Record] = []
     for read in _rows(lines, header, name):
         line, cells = read.line, _trimmed(read, header.delimiter, indented)

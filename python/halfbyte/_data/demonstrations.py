@@ -1,6 +1,8 @@
 """Turns whole conversations, and prompts with their completions, into what SFT trains on."""
 
+import datetime
 import math
+import numbers
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +13,12 @@ from halfbyte._data.dataset import Dataset
 from halfbyte._data.notes import counted
 from halfbyte._data.row import Row
 from halfbyte._data.settings import DataSettings
-from halfbyte._data.shapes import as_prompt, without_padding
+from halfbyte._data.shapes import as_prompt
 from halfbyte._data.tokenized import TokenIds, TokenizedDataset, template_args_of
 from halfbyte._errors import InputError
 from halfbyte._text import PromptTooLong, Tokenizer
 from halfbyte._text.prompts import Message, checked_messages, is_token_ids
-from halfbyte._text.turns import Demonstration, demonstrations
+from halfbyte._text.turns import Demonstration, demonstrations, encode_rest, is_begun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,16 +111,19 @@ def _sequences(row: Row, tokenizer: Tokenizer | None, settings: DataSettings) ->
         raise InputError(
             "it is text, but the model has no tokenizer; add tokenizer.json to its folder, or give token ids"
         )
-    chat = _chat(row.prompt, completion)
-    return demonstrations(tokenizer, chat, settings.system_prompt, template_args_of(row, settings))
+    system, arguments = settings.system_prompt, template_args_of(row, settings)
+    if isinstance(completion, str) and is_begun(begun := _chat(row.prompt, None)):
+        context = tokenizer.encode_prompt(begun, system=system, template_args=arguments)
+        tokens = context + encode_rest(tokenizer, completion)
+        return [(tokens, [(len(context), len(tokens))])]
+    return demonstrations(tokenizer, _chat(row.prompt, completion), system, arguments)
 
 
 def _completion(label: Any) -> Any:
     """Text, messages, token ids or None."""
-    label = without_padding(label)
     if is_blank(label) or label == []:
         return None
-    if isinstance(label, bool | int | float):
+    if isinstance(label, numbers.Number | datetime.date | datetime.time):
         return str(label)
     try:
         if isinstance(label, Mapping) and "role" not in label:

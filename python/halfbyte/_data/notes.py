@@ -26,16 +26,6 @@ def listed(names: Sequence[object], most: int = 12) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def shared_prompts(training: Sequence[Row], held_out: Sequence[Row]) -> list[str]:
-    trained_on = {_digest(row) for row in training}
-    if not (shared := [row for row in held_out if _digest(row) in trained_on]):
-        return []
-    return [
-        f"{len(shared):,} of the {counted(len(held_out), 'held-out prompt')} are in the training data too, "
-        f"and are trained on (first: {shared[0].origin})"
-    ]
-
-
 def repeats(rows: Sequence[Row]) -> list[str]:
     first_with: dict[bytes, Row] = {}
     repeated = []

@@ -17,19 +17,31 @@ _CONTEXT_COLUMNS = ("context", "passage", "paragraph", "article", "story", "body
 _CHOICE_COLUMNS = ("choices", "options")
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _ONE_CHOICE = re.compile(r"(?:(?i:option|choice)[ _-]?[a-jA-J]|[A-J])")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "observation": "tool",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
+}
 _QUOTED_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_KEYS_OF_A_MESSAGE = (("role", "content|tool_calls"), ("from", "value"))
 
 
 def as_prompt(value: Any) -> Any:
     """A cell as a prompt. It may hold a chat that was saved as a string, or one in ShareGPT's words."""
-    if isinstance(value, str) and _QUOTED_CHAT.match(value):
+    if isinstance(value, str) and _is_quoted_chat(value):
         text, value = value, _parsed(value)
         if value is text:
             raise InputError("the prompt starts like a list of messages but does not parse; write it as JSON")
     if isinstance(value, list) and value and isinstance(value[0], Mapping):
         value = [_from_sharegpt(message) for message in value]
     return checked_prompt(value)
+
+
+def _is_quoted_chat(text: str) -> bool:
+    """Other JSON may start as a chat does, such as [{"from": "Paris", "to": "Rome"}]."""
+    return bool(_QUOTED_CHAT.match(text)) and any(
+        all(re.search(rf"""["'](?:{key})["']\s*:""", text) for key in keys) for keys in _KEYS_OF_A_MESSAGE
+    )
 
 
 class Assembler:
@@ -180,4 +192,10 @@ def _from_sharegpt(message: Any) -> Any:
         return message
     rest = {key: value for key, value in message.items() if key not in ("from", "value")}
     role = str(message["from"])
+    if role == "function_call":  # LLaMA-Factory's: the JSON of one call, or of a list of them.
+        calls = _parsed(message["value"])
+        calls = calls if isinstance(calls, list) else [calls]
+        if calls and all(isinstance(call, Mapping) and "name" in call for call in calls):
+            wrapped = [{"type": "function", "function": call} for call in calls]
+            return {"role": "assistant", "content": "", "tool_calls": wrapped, **rest}
     return {"role": _SHAREGPT_ROLES.get(role.lower(), role), "content": message["value"], **rest}

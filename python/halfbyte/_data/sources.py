@@ -16,6 +16,7 @@ from halfbyte._data.splits import choose_files, splits_of
 from halfbyte._data.table import Table, numbered
 from halfbyte._errors import InputError
 from halfbyte._hub import HubDataset, looks_like_hub_id
+from halfbyte._records import is_record
 from halfbyte._text import read_text
 
 _DATASET_ID = re.compile(r"(?=[\d_.-]*[a-zA-Z])[\w.-]{2,96}/[\w.-]{2,96}(@[\w./-]+)?", re.ASCII)
@@ -94,6 +95,7 @@ def _files(name: str, settings: DataSettings, notes: list[str], choose: _Choose)
     """Each file's name for messages, and its path."""
     if os.path.isdir(name):
         inside = [f for f in glob.glob("**", root_dir=name, recursive=True) if not Path(name, f).is_dir()]
+        inside = _without_outputs(name, inside, notes)
         files, remarks = choose(name, inside, lambda file: read_text(Path(name, file)), settings)
         notes += remarks
         return [(os.path.join(name, file), Path(name, file)) for file in files]
@@ -108,6 +110,17 @@ def _files(name: str, settings: DataSettings, notes: list[str], choose: _Choose)
     files, remarks = choose(name, dataset.files, lambda file: read_text(dataset.fetch(file)), settings)
     notes += remarks
     return [(f"{name}/{file}", dataset.fetch(file)) for file in files]
+
+
+def _without_outputs(folder: str, files: list[str], notes: list[str]) -> list[str]:
+    """A run may lie in its data's folder. Its logs and models are not data, unless there is nothing else."""
+    models = {os.path.dirname(file) for file in files if os.path.basename(file) == "halfbyte.json"} - {""}
+    data = [file for file in files if format_of(file)]
+    outputs = {file for file in data if os.path.dirname(file) in models or is_record(Path(folder, file))}
+    if len(outputs) in (0, len(data)):
+        return files
+    notes.append(f"{folder}: not read, since Halfbyte wrote them: {listed(sorted(outputs), 3)}")
+    return [file for file in files if file not in outputs]
 
 
 def _mixed_splits(pattern: str, matches: list[str]) -> list[str]:

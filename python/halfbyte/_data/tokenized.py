@@ -90,6 +90,18 @@ def tokenize(dataset: Dataset, tokenizer: Tokenizer | None, settings: DataSettin
     return TokenizedDataset(kept, token_ids, notes)
 
 
+def shared_prompts(training: TokenizedDataset, held_out: TokenizedDataset) -> list[str]:
+    """They are compared as the model sees them, since one file may have as text what another has as chats."""
+    trained_on = {hash(tuple(ids)) for ids in training.token_ids}
+    pairs = zip(held_out.rows, held_out.token_ids, strict=True)
+    if not (shared := [row for row, ids in pairs if hash(tuple(ids)) in trained_on]):
+        return []
+    return [
+        f"{len(shared):,} of the {counted(len(held_out.rows), 'held-out prompt')} are in the training data "
+        f"too, and are trained on (first: {shared[0].origin})"
+    ]
+
+
 def _shown(length: float) -> str:
     return f"{length:,}" if math.isfinite(length) else "too many to count"
 

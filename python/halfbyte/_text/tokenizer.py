@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 _CHARACTERS_AT_ONCE = 2**16
 # More than the tokens that cutting a text in two can add.
 _TOKENS_PER_CUT = 32
+# Far more than any text has on average.
+_CHARACTERS_PER_TOKEN = 32
 
 # A byte-level vocabulary writes visible bytes as themselves, and the others as the characters from 256 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -53,6 +55,8 @@ class Tokenizer:
 
     max_prompt_tokens: int | None = None
     """A prompt far beyond this raises `PromptTooLong` untokenized. The exact check is the caller's."""
+
+    _most_characters: int | None = None
 
     def __init__(self, folder: Path) -> None:
         files = TokenizerFiles(folder)
@@ -105,6 +109,18 @@ class Tokenizer:
         limited = copy.copy(self)
         limited.max_prompt_tokens = max_prompt_tokens
         return limited
+
+    def cutting_after(self, tokens: int) -> Tokenizer:
+        """For prompts of any length, of which only about that many tokens are wanted. It gives more."""
+        cutting = self.limited_to(None)
+        cutting._most_characters = _CHARACTERS_AT_ONCE + tokens * _CHARACTERS_PER_TOKEN
+        return cutting
+
+    def also_ending_at(self, token: int) -> Tokenizer:
+        extended = copy.copy(self)
+        extended.eos_token_ids = listed_ids(list(self.eos_token_ids), token)
+        extended._closing_ids = listed_ids(list(self._closing_ids), token)
+        return extended
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
@@ -178,8 +194,9 @@ class Tokenizer:
             raise InputError("tool calls need a chat template; save one in the model's folder")
         else:
             context, reply = _plain_text(history), last["content"]
-        self._check_length(checked_text(context + reply))
+        self.check_length(checked_text(context + reply))
         self._watch.check(history, template_args, context, is_templated=self._template is not None)
+        self._watch.check_reply([*history, last], template_args, is_templated=self._template is not None)
         return context, reply
 
     def render_chat(self, chat: Sequence[Message], template_args: Mapping[str, Any]) -> str:
@@ -209,11 +226,11 @@ class Tokenizer:
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         chat = _with_system(cast(list[Message], chat), system)
         text = self._template.prompt(chat, arguments) if self._template else _plain_text(chat)
-        self._check_length(checked_text(text))
+        self.check_length(checked_text(text))
         self._watch.check(chat, arguments, text, is_templated=self._template is not None)
-        return text
+        return text[: self._most_characters]
 
-    def _check_length(self, text: str) -> None:
+    def check_length(self, text: str) -> None:
         """Counts a long text's tokens piece by piece, and stops as soon as they are surely too many."""
         limit, count = self.max_prompt_tokens, 0
         if limit is None or len(text) <= max(limit, _CHARACTERS_AT_ONCE):

@@ -19,6 +19,7 @@ _log = logging.getLogger("halfbyte")
 
 # How well-known templates open a turn. A prompt may have been formatted for another model.
 _TURN_MARKERS = ("<|im_start|>", "<|start_header_id|>", "<|user|>", "<start_of_turn>", "[INST]")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 class PromptWatch:
@@ -56,6 +57,27 @@ class PromptWatch:
         """For the messages that follow a model's reply."""
         before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "?"}]
         self._check_messages(before, messages, arguments)
+
+    def check_reply(
+        self, chat: Sequence[Message], arguments: Mapping[str, Any], *, is_templated: bool
+    ) -> None:
+        """For the parts of the turn that ends `chat`, which is to be taught."""
+        *history, last = chat
+        parts = [key for key in _REASONING if isinstance(last.get(key), str) and last[key].strip()]
+        parts += ["content"] if _calls(last) and last["content"].strip() else []
+        marked = {**last, **{key: last[key] + _mark(place) for place, key in enumerate(parts)}}
+        text = ""
+        if parts and self._template is not None and is_templated:
+            try:
+                text = self._template.last_reply([*history, marked], arguments)[1]
+            except InputError:
+                return
+        shown = [last[key] for place, key in enumerate(parts) if _mark(place) in text]
+        for key in parts:
+            if last[key] not in shown:  # Some files have the reasoning under two names.
+                self._warn(f'the "{key}" of a reply is not taught, since no template shows it', last)
+        if last.get("function_call"):
+            self._warn('the "function_call" of a reply is not taught; write it as "tool_calls"', last)
 
     def _check_messages(
         self, before: Sequence[Message], chat: Sequence[Message], arguments: Mapping[str, Any]

@@ -10,7 +10,6 @@ from typing import Any
 from halfbyte import _core
 from halfbyte._cluster.engine import TrainerLost
 from halfbyte._config import Config
-from halfbyte._config.sections import RunSettings
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
 from halfbyte._owned import SavedFolder, remove_staged, staging_path
@@ -78,7 +77,7 @@ def resume(loop: _core.Loop, folder: RunFolder, fingerprints: Fingerprints) -> N
     try:
         loop.resume(saved[-1])
     except InputError as error:
-        fallback = f"delete it to resume from {saved[-2].name}" if len(saved) > 1 else "start a new run"
+        fallback = f"move it away to resume from {saved[-2].name}" if len(saved) > 1 else "start a new run"
         raise InputError(f"cannot resume: {error}\nIf {saved[-1]} is damaged, {fallback}.") from None
     _log.info(f"resuming from {saved[-1]}")
 
@@ -104,9 +103,10 @@ class Saver:
         folder: RunFolder,
         files: ModelFiles,
         fingerprints: Fingerprints,
-        settings: RunSettings,
+        config: Config,
     ) -> None:
-        self._loop, self._folder, self._files, self._settings = loop, folder, files, settings
+        self._loop, self._folder, self._files, self._settings = loop, folder, files, config.run
+        self._stop_token_ids = config.native["sampling"]["stop_token_ids"]
         self._last_step = loop.steps_taken
         self._last_time = time.monotonic()
         self._fingerprints = fingerprints
@@ -162,6 +162,7 @@ class Saver:
         with self._cleaning_up(), writing(path):
             if not self._loop.is_saved(wait):
                 return
+            self._files.list_end_tokens(self._staged, self._stop_token_ids)
             SavedFolder(path).add(self._staged)
         self._staged = None
         if prune:

@@ -136,7 +136,7 @@ class _Driver:
         folder.rewind(loop.steps_taken)
         write_atomically(folder.config, to_toml(saved_sections(config)))
         precision.record(config, files, folder)
-        self._saver = checkpoints.Saver(loop, folder, files, fingerprints, config.run)
+        self._saver = checkpoints.Saver(loop, folder, files, fingerprints, config)
         self._track = stack.enter_context(open_trackers(config, folder.path, loop.steps_taken))
 
     def train(self) -> None:
@@ -161,7 +161,9 @@ class _Driver:
                     self._saver.settle(wait=False)
         except TrainerLost:
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and self._signals.received:
+                raise  # A second Ctrl-C does not wait for a checkpoint. A callback's own does.
             try:
                 self._saver.settle(wait=True)
             except (InputError, TrainerLost) as unsaved:

@@ -64,9 +64,11 @@ class Fingerprints:
                 # Other prompts bring another order and other tokens with them.
                 shown = parts[:1] if parts[0] == "prompts" else parts
                 changes += [f"{name} {_DATA_CHANGES[part]}" for part in shown]
+        adapter = self._config.native["lora"]["adapter"]
+        start = f"{self._config.model.path} with the adapter {adapter}" if adapter else self._model
         for part in _differing(before.get("model", {}), now["model"], ("weights", "config")):
             effect = ", so a KL term has another reference" if part == "weights" else ""
-            changes.append(f"the starting model, {self._model}, has changed in its {part}{effect}")
+            changes.append(f"the starting model, {start}, has changed in its {part}{effect}")
         if now["teacher"] and _differing(before.get("teacher", {}), now["teacher"], ("weights", "config")):
             changes.append("the teacher has changed")
         earlier, kernels = before.get("gpu_kernels"), now.get("gpu_kernels")

@@ -18,6 +18,7 @@ from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._config.files import read_toml, saved_sections
 from halfbyte._errors import InputError
+from halfbyte._hub import base_of
 from halfbyte._model import ModelFiles
 from halfbyte._owned import SavedFolder, remove_staged, staged_in
 from halfbyte._records import StepLog, is_record, staging, writing
@@ -166,11 +167,14 @@ class RunFolder:
         # What a link leads to is safe, since only the link is replaced.
         places = {path.parent.resolve() / path.name for path in outputs if path.exists()}
         sections = saved_sections(config)
+        teacher = Path(sections["model"]["teacher"])
+        teachers_base = [base_of(teacher)] if teacher.is_absolute() and _core.is_adapter(teacher) else []
         for given in (
             sections["model"]["path"],
             sections["data"]["source"],
             sections["eval"]["source"],
             sections["model"]["teacher"],
+            *teachers_base,
             sections["lora"]["adapter"],
         ):
             for name in given if isinstance(given, list) else [given]:

@@ -11,7 +11,7 @@ from halfbyte._config import Config
 from halfbyte._config.config import is_given
 from halfbyte._data import DataSettings, Row, TokenizedDataset, load_dataset, tokenize
 from halfbyte._data.dataset import Dataset
-from halfbyte._data.notes import shared_prompts
+from halfbyte._data.tokenized import shared_prompts
 from halfbyte._errors import InputError
 from halfbyte._model import ModelFiles
 from halfbyte._rewards import RewardPool
@@ -41,7 +41,7 @@ def load_inputs(config: Config) -> Inputs:
         data = load_prompts(settings, files, needs_prompts=not has_factory)
     if is_given(config.eval.source):
         held_out = load_prompts(config.eval_data(), files, config.eval.limit, needs_prompts=not has_factory)
-        for warning in [] if config.has_environment else shared_prompts(data.rows, held_out.rows):
+        for warning in [] if config.has_environment else shared_prompts(data, held_out):
             _log.warning(warning)
         return Inputs(files, data, held_out)
     return Inputs(files, data, None)

@@ -15,8 +15,9 @@ from halfbyte._config import Config
 from halfbyte._config.config import is_given
 from halfbyte._data import DataSettings, load_dataset
 from halfbyte._data.demonstrations import Demonstrations, tokenize_demonstrations
-from halfbyte._data.notes import shared_prompts
+from halfbyte._data.tokenized import shared_prompts
 from halfbyte._model import ModelFiles
+from halfbyte._text.turns import unlisted_end
 from halfbyte._training.exchange import Group
 from halfbyte._training.inputs import Inputs, check_held_out, check_token_id
 from halfbyte._training.method import Figures
@@ -62,11 +63,11 @@ class Sft(Supervised):
         data = _load(config, config.data, files, 0)
         if not is_given(config.eval.source):
             _log.info("for a held-out loss, set eval.source")
-            return Inputs(files, data, None)
+            return Inputs(_with_taught_end(files, config.data), data, None)
         held_out = _load(config, config.eval_data(), files, config.eval.limit)
-        for warning in shared_prompts(data.rows, held_out.rows):
+        for warning in shared_prompts(data, held_out):
             _log.warning(warning)
-        return Inputs(files, data, held_out)
+        return Inputs(_with_taught_end(files, config.data), data, held_out)
 
     @classmethod
     def steps_in(cls, epochs: float, rows: int, prompts: int) -> int:
@@ -112,6 +113,15 @@ class Sft(Supervised):
 
     def evaluation_line(self, result: Mapping[str, Any]) -> str:
         return f"loss {result['loss']:.4f}, over {result['tokens']:,} tokens"
+
+
+def _with_taught_end(files: ModelFiles, settings: DataSettings) -> ModelFiles:
+    """A model that learns to end its turns with another token would never be stopped."""
+    tokenizer = files.tokenizer if settings.use_chat_template else None
+    if tokenizer is None or (end := unlisted_end(tokenizer, settings.template_args)) is None:
+        return files
+    _log.info(f"the template ends a reply with {tokenizer.special_tokens[end]}, so what is saved stops there")
+    return replace(files, tokenizer=tokenizer.also_ending_at(end))
 
 
 def _load(config: Config, settings: DataSettings, files: ModelFiles, limit: int) -> Demonstrations:
