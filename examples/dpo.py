@@ -2,7 +2,7 @@
 
 python examples/dpo.py Qwen/Qwen3-0.6B pairs.jsonl runs/dpo
 
-Each row has a "prompt", and a "chosen" and a "rejected" reply.
+Each row has a "prompt", and a "chosen" and a "rejected" reply: as text or as messages, as in TRL.
 """
 
 import json

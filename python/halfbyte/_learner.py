@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,10 +23,12 @@ from halfbyte._owned import SavedFolder
 from halfbyte._policy import Completion, Policy, checked_prompts
 from halfbyte._records import check_free_space, staging
 from halfbyte._text import Prompt
-from halfbyte._text.prompts import checked_text, is_token_ids
-from halfbyte._text.turns import encode_reply
+from halfbyte._text.prompts import Message, checked_messages, is_token_ids
+from halfbyte._text.turns import encode_reply, encode_rest, is_begun
 
 _log = logging.getLogger("halfbyte")
+
+Reply = Sequence[int] | str | Message | Sequence[Message]
 
 
 class Learner(Policy):
@@ -96,9 +98,9 @@ class Learner(Policy):
             return completions
 
     def score(
-        self, prompts: Iterable[Prompt], completions: Iterable[Sequence[int] | str], temperature: float = 1.0
+        self, prompts: Iterable[Prompt], completions: Iterable[Reply], temperature: float = 1.0
     ) -> list[NDArray[np.float32]]:
-        """As `Policy.score`. A completion may also be the text of a whole turn, and gets its end token."""
+        """As `Policy.score`. A completion may also be a turn's text or message, and gets its end token."""
         pairs = self._pairs(prompts, completions)
         with self._turn:
             return self._engine.score(*pairs, temperature)
@@ -106,7 +108,7 @@ class Learner(Policy):
     def backward(
         self,
         prompts: Iterable[Prompt],
-        completions: Iterable[Sequence[int] | str],
+        completions: Iterable[Reply],
         weights: Iterable[ArrayLike],
         temperature: float = 1.0,
     ) -> list[NDArray[np.float32]]:
@@ -132,6 +134,7 @@ class Learner(Policy):
             "step", "lr", "grad_norm" (before clipping) and "updates_skipped". The last is 1 if the norm was
             not finite, in which case the gradient is dropped and no weight changes.
         """
+        lr = _numbers(lr[()] if isinstance(lr, np.ndarray) else lr)
         if not isinstance(lr, numbers.Real | None):
             raise InputError(f"the learning rate is {lr!r:.80}; it must be a number")
         with self._turn:
@@ -166,24 +169,41 @@ class Learner(Policy):
         return saved
 
     def _pairs(
-        self, prompts: Iterable[Prompt], completions: Iterable[Sequence[int] | str]
+        self, prompts: Iterable[Prompt], completions: Iterable[Reply]
     ) -> tuple[list[list[int]], list[list[int]]]:
         """Prompts and completions as tokens."""
-        given, data = checked_prompts(prompts), self._config.data
+        if not isinstance(completions, Iterable):
+            raise InputError(f"completions must be a list, with one for each prompt, not {completions!r:.80}")
+        given = checked_prompts(prompts)
         encoded, tokens = self._encode(given), []
         for index, each in enumerate([completions] if isinstance(completions, str) else completions):
-            if not isinstance(each, str):
+            if isinstance(each, list | tuple) and len(each) == 1 and isinstance(each[0], Mapping):
+                each = each[0]
+            if not isinstance(each, str | Mapping):
                 tokens.append(token_ids(each, f"completion {index}"))
-                continue
-            tokenizer, prompt = self._tokenizer(), given[index] if index < len(given) else [0]
-            chat: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            if is_token_ids(chat) or chat[-1]["role"] == "assistant":  # The turn has begun already.
-                tokens.append([*tokenizer.encode(each), *tokenizer.eos_token_ids[:1]])
-                continue
-            chat = [*chat, {"role": "assistant", "content": checked_text(each)}]
-            encoded[index], reply = encode_reply(tokenizer, chat, data.system_prompt, data.template_args)
-            tokens.append(reply)
+            elif index >= len(given):
+                tokens.append([])  # The engine refuses their number.
+            else:
+                try:
+                    encoded[index], reply = self._encode_turn(given[index], encoded[index], each)
+                except InputError as error:
+                    raise InputError(f"completion {index}: {error}") from None
+                tokens.append(reply)
         return encoded, tokens
+
+    def _encode_turn(
+        self, prompt: Any, encoded: list[int], reply: str | Message
+    ) -> tuple[list[int], list[int]]:
+        tokenizer, data = self._tokenizer(), self._config.data
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if isinstance(reply, str) and (is_token_ids(chat) or is_begun(chat)):
+            return encoded, encode_rest(tokenizer, reply)
+        (turn,) = checked_messages(
+            [{"role": "assistant", "content": reply} if isinstance(reply, str) else reply]
+        )
+        if is_token_ids(chat) or turn["role"] != "assistant":
+            raise InputError("a message must be the assistant's, and its prompt text or a chat")
+        return encode_reply(tokenizer, [*chat, turn], data.system_prompt, data.template_args)
 
 
 def _folder_of_state(config: Config) -> Path | None:
@@ -195,10 +215,19 @@ def _folder_of_state(config: Config) -> Path | None:
     return resolve_model(config.model.path, weights=False, revision=config.model.revision)
 
 
+def _numbers(values: Any) -> Any:
+    """NumPy would refuse a tensor that has a gradient or is on a GPU, and would drop an array's mask."""
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return values.filled(0) if hasattr(values, "filled") else values
+    if isinstance(values, list | tuple):
+        return [each.tolist() if hasattr(each, "tolist") else each for each in values]
+    return values.tolist() if hasattr(values, "tolist") else values
+
+
 def _token_weights(values: ArrayLike, index: int) -> NDArray[np.float32]:
     """The engine checks their number, and that they are finite."""
     try:
-        array = np.asarray(values.tolist() if hasattr(values, "detach") else values)  # type: ignore[union-attr]
+        array = np.asarray(_numbers(list(values) if isinstance(values, Iterator) else values))
     except ValueError:
         array = np.asarray(None)
     if array.ndim != 1 or array.dtype.kind not in "biuf":

@@ -1,7 +1,7 @@
 """`halfbyte.Policy`."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Self
@@ -96,8 +96,10 @@ class Policy:
             "ignore_eos": ignore_eos,
         }
         settings = native_settings({"sampling": sampling, "rl": {"seed": seed}})
-        if stop and not self._has_token_texts:
-            self._engine.set_token_texts(self._files.token_texts(stop))
+        if not -(2**63) <= int(seed) < 2**63:
+            raise InputError(f"the seed is {seed}; it must fit in 64 bits with a sign")
+        if not self._has_token_texts and (stops := settings.sections()["sampling"]["stop"]):
+            self._engine.set_token_texts(self._files.token_texts(stops))
             self._has_token_texts = True
         return [
             Completion(
@@ -146,6 +148,9 @@ class Policy:
 
 def checked_prompts(prompts: Any) -> list[Any]:
     """A single prompt, given without a list around it, counts as a list of one."""
+    if not isinstance(prompts, Iterable) or (isinstance(prompts, Mapping) and "input_ids" in prompts):
+        raise InputError(f"prompts must be a list of texts, chats or lists of token ids, not {prompts!r:.80}")
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     listed = [prompts] if isinstance(prompts, str) else list(prompts)
     if listed and isinstance(listed[0], Mapping | int | np.integer):
         listed = [listed]
@@ -154,6 +159,6 @@ def checked_prompts(prompts: Any) -> list[Any]:
 
 def _checked(prompt: Any, index: int) -> Any:
     try:
-        return checked_prompt(prompt)
+        return checked_prompt(list(prompt) if isinstance(prompt, range | Iterator) else prompt)
     except InputError as error:
         raise InputError(f"prompt {index}: {error}") from None

@@ -49,11 +49,34 @@ def test_a_callback_that_raises_leaves_a_checkpoint_from_which_nothing_is_lost(t
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
 
 
+def test_a_callback_may_change_its_rollouts_and_interrupt(tiny_model, tmp_path):
+    def extend(step):
+        assert all(len(r.prompt) == len(r.row["prompt"]) == 1 for r in step.rollouts)
+        for chat in (step.rollouts[0].prompt, step.rollouts[0].row["prompt"]):
+            chat.append({"role": "assistant", "content": "Hello"})
+        if step.number == 2:
+            raise KeyboardInterrupt
+
+    data = [{"prompt": [{"role": "user", "content": "Hi"}]}]
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny_model, tmp_path, data=data, prompts=1, steps=None, epochs=np.int64(3), callbacks=extend)
+    assert checkpoints(tmp_path) == [2]
+    with pytest.raises(hb.InputError, match="--prompts cannot change"):
+        train(tiny_model, tmp_path, data=data, prompts=2, steps=None, resume=True)
+
+
+class Async:
+    async def __call__(self, step):
+        pass
+
+
 @pytest.mark.parametrize(
     ("callback", "message"),
     [
         (lambda: None, "one argument"),
         ("print", "one argument"),
+        (Async(), "plain function"),
+        (lambda step: (yield), "plain function"),
         (lambda step: step.log(reward=1), "cannot log 'reward'"),
         (lambda step: step.log(note="text"), "must be a number"),
     ],

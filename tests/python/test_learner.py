@@ -102,6 +102,26 @@ def test_a_completion_may_be_text(tiny_model):
     assert learner.score(["Well?"], ["yes"])[0].tobytes() == learner.score(["Well?"], [tokens])[0].tobytes()
 
 
+def test_a_completion_may_be_a_message_or_the_rest_of_a_turn(tiny_model):
+    learner, turn = hb.Learner.load(tiny_model), {"role": "assistant", "content": "yes"}
+    assert len({each.tobytes() for each in learner.score(["Well?"] * 3, ["yes", turn, [turn]])}) == 1
+    assert [len(each) for each in learner.score([[1, 2]] * 2, ["x", "x<|endoftext|>"])] == [2, 2]
+    with pytest.raises(hb.InputError, match="completion 0: a message must be the assistant's"):
+        learner.score(["Well?"], [{**turn, "role": "user"}])
+
+
+def test_arrays_and_iterators_mean_what_lists_do(tiny_model):
+    learner, norms = hb.Learner.load(tiny_model), set()
+    for each in ([1, 0], np.ma.masked_array([1, 5], [0, 1]), np.array([1, 0], object), iter([1, 0])):
+        learner.backward([range(1, 4)], [iter([7, 8])], [each])
+        norms.add(learner.step(np.array(0.0))["grad_norm"])
+    assert len(norms) == 1 and learner.generate("Hi", 2, stop=np.array(["a", "b"]))
+    with pytest.raises(hb.InputError, match="prompts must be a list"):
+        learner.generate({"input_ids": [[1, 2]]})
+    with pytest.raises(hb.InputError, match="seed"):
+        learner.generate("Hi", seed=2**63)
+
+
 def test_what_is_refused_leaves_the_gradient_and_the_weights_whole(tiny_model):
     plain, abused = (hb.Learner.load(tiny_model) for _ in range(2))
     with pytest.raises(hb.InputError, match="call backward first"):

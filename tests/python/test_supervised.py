@@ -26,6 +26,8 @@ from support import (
 )
 
 import halfbyte as hb
+from halfbyte._data import DataSettings, load_dataset
+from halfbyte._data.demonstrations import tokenize_demonstrations
 from halfbyte._report.page import render_page
 from halfbyte._report.runs import find_settings
 from halfbyte._text import Tokenizer
@@ -144,6 +146,38 @@ def test_a_template_that_cannot_show_a_call_is_refused(tiny_model, tmp_path):
     messages = [*chat("Add."), {"role": "assistant", "content": "", "tool_calls": [CALL]}]
     with pytest.raises(hb.InputError, match="leaves out the assistant's tool calls"):
         taught(family(tiny_model, tmp_path, "smollm2", "<|im_end|>"), messages)
+    messages[-1]["tool_calls"] *= 2
+    with pytest.raises(hb.InputError, match="leaves out the assistant's tool calls"):
+        taught(family(tiny_model, tmp_path, "gptoss", "<|return|>"), messages)
+
+
+@pytest.mark.parametrize(("name", "end"), [("qwen3_8", "<|im_end|>"), ("gptoss", "<|return|>")])
+def test_reasoning_in_the_text_is_taught_as_reasoning(tiny_model, tmp_path, name, end):
+    tokenizer, apart = family(tiny_model, tmp_path, name, end), chat("Q", "A")
+    apart[1]["reasoning_content"] = "Hm."
+    assert taught(tokenizer, chat("Q", "<think>\nHm.\n</think>\n\nA")) == taught(tokenizer, apart)
+
+
+def test_begun_turns_labels_and_sharegpts_calls_are_read_as_in_train(tiny_model, tmp_path):
+    tokenizer = family(tiny_model, tmp_path, "qwen2_5", "<|im_end|>")
+
+    def text_of(row, **settings):
+        settings = DataSettings(source=[row], **settings)
+        data = tokenize_demonstrations(
+            load_dataset(settings, with_completions=True), tokenizer, settings, 999, 999
+        )
+        ((tokens, ((first, end),)),) = data.of_row(0)
+        return "|".join(tokenizer.decode(part) for part in (tokens[:first], tokens[first:end]))
+
+    assert text_of({"prompt": chat("Q", "It is"), "completion": " 4"}).endswith("assistant\nIt is| 4")
+    relabelled = text_of({"messages": chat("Q", "Wrong"), "better": "4"}, label_column="better")
+    assert relabelled == text_of({"prompt": "Q", "completion": "4"})
+    turns = [
+        {"from": "human", "value": "Q"},
+        {"from": "function_call", "value": json.dumps(CALL["function"])},
+    ]
+    calling = [*chat("Q"), {"role": "assistant", "tool_calls": [CALL]}]
+    assert text_of({"conversations": turns}) == text_of({"messages": calling})
 
 
 def test_a_token_that_would_straddle_the_prompts_end_does_not(tmp_path):
@@ -213,6 +247,7 @@ def test_rows_that_are_left_out_are_counted(tiny_model, tmp_path, caplog):
         ("sft", {"data": [{"prompt": "text", "completion": {"a": 1}}]}, "row 1: its completion"),
         ("sft", {"set": {"reward.function": "exact"}}, "no use for reward.function"),
         ("sft", {"set": {"algorithm.kl_beta": 0.1}}, "no use for algorithm.kl_beta"),
+        ("sft", {"set": {"algorithm.updates_per_batch": 2}}, "no use for algorithm.updates_per_batch"),
         ("distill", {}, "no teacher was given"),
     ],
 )

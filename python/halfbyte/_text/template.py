@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -19,6 +20,8 @@ from halfbyte._text.prompts import ROLES
 
 # Stands for text whose place in the rendered chat we need to find.
 _MARK = "\ue000mark\ue001"
+# By this a template finds the reasoning in a message's text itself.
+_SEEKS_REASONING = re.compile(r"""</think>["']\s+(not\s+)?in\b""")
 
 
 class ChatTemplate:
@@ -62,6 +65,7 @@ class ChatTemplate:
 
     def last_reply(self, chat: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> tuple[str, str]:
         """The text that the model would be given for the turn that ends `chat`, and all that follows it."""
+        chat = [self._with_reasoning_apart(message) for message in chat]
         *history, last = chat
         prompt = self._render(history, arguments, add_generation_prompt=True)
         whole = self._render(chat, arguments, add_generation_prompt=False)
@@ -83,9 +87,9 @@ class ChatTemplate:
                 context = opening
             elif not prompt[-1:].isspace():  # The template has rewritten what came before.
                 reply = opening[len(opening.rstrip()) :] + reply
-        if calls := last.get("tool_calls"):
+        if calls := last.get("tool_calls"):  # gpt-oss's template shows only the first.
             names = [call.get("function", call).get("name") for call in calls if isinstance(call, Mapping)]
-            if not all(str(name) in reply for name in names):
+            if any(reply.count(str(name)) < names.count(name) for name in names):
                 raise InputError(
                     f"the chat template of {self._origin} leaves out the assistant's tool calls; use a "
                     "template that shows them, or write them as text"
@@ -96,6 +100,21 @@ class ChatTemplate:
             text = text.removeprefix("<think>").lstrip() if _ends_with(prompt, "<think>") else text
             return prompt, text + around_mark()[1]
         return context, reply
+
+    def _with_reasoning_apart(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Qwen3.8's and gpt-oss's templates would show reasoning that is in the text as an answer."""
+        text = message["content"].lstrip()
+        reasoning, is_closed, answer = text.removeprefix("<think>").partition("</think>")
+        if message["role"] != "assistant" or not (text.startswith("<think>") and is_closed):
+            return message
+        if any(message.get(key) for key in ("reasoning_content", "reasoning", "thinking")):
+            return message
+        wants_field = any(
+            CALL_END in source or ("reasoning_content" in source and not _SEEKS_REASONING.search(source))
+            for source in self._sources.values()
+        )
+        apart = {**message, "reasoning_content": reasoning.strip(), "content": answer.lstrip("\n")}
+        return apart if wants_field else message
 
     def _around_mark(self, text: str) -> tuple[str, str]:
         before, found, after = text.partition(_MARK)
