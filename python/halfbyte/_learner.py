@@ -25,6 +25,7 @@ from halfbyte._records import check_free_space, staging
 from halfbyte._text import Prompt
 from halfbyte._text.prompts import Message, checked_messages, is_token_ids
 from halfbyte._text.turns import encode_reply, encode_rest, is_begun
+from halfbyte._training.folder import is_saved_by_a_run
 
 _log = logging.getLogger("halfbyte")
 
@@ -155,6 +156,8 @@ class Learner(Policy):
             raise InputError(
                 f"{path} is the adapter's base, which it cannot do without; choose another folder"
             )
+        if is_saved_by_a_run(path):
+            raise InputError(f"{path} is what a training run saved, and would be lost; choose another folder")
         with self._turn, staging(path) as staged:
             needed = self._files.trained_bytes(self._config) + self._files.rounding_bytes(self._config)
             needed += optimizer * self._engine.state_bytes

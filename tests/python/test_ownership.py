@@ -107,6 +107,15 @@ def test_a_run_in_its_datas_folder_is_not_read_as_data(model, tmp_path, caplog, 
     assert "no longer the same run" not in caplog.text
 
 
+def test_a_learner_is_not_saved_over_a_runs_work(run):
+    before, learner = contents(run), hb.Learner.load(run / "model", device="cpu")
+    for place in ("model", "checkpoints/step-000002"):
+        with pytest.raises(hb.InputError, match="is what a training run saved"):
+            learner.save(run / place)
+    assert contents(run) == before
+    assert learner.save(run / "mine") == learner.save(run / "mine") == run / "mine"
+
+
 def test_a_report_replaces_only_a_report(run):
     before = contents(run)
     refused = command(run, "report", ".", "--out", "config.toml")

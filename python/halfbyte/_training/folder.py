@@ -70,6 +70,13 @@ def held(folder: Path) -> Iterator[None]:
         os.close(lock)
 
 
+def is_saved_by_a_run(path: Path) -> bool:
+    """Whether it is a run's checkpoint or model, which only that run may replace."""
+    is_checkpoint = (path / MANIFEST).exists() and SavedFolder(path, _CHECKPOINT_OF_0_1).is_ours()
+    run = RunFolder(path.parent)
+    return is_checkpoint or (is_record(run.metrics.path) and path in run._models())
+
+
 class RunFolder:
     """As a context manager, it keeps other runs out."""
 
