@@ -49,6 +49,7 @@ void bind_simulator(nb::module_& module) {
       .def_ro("tokens_per_second", &Candidate::tokens_per_second)
       .def_ro("speedup", &Candidate::speedup)
       .def_ro("drift", &Candidate::drift)
+      .def_ro("is_stable", &Candidate::is_stable)
       .def_ro("is_on_frontier", &Candidate::is_on_frontier)
       .def_ro("is_best", &Candidate::is_best);
 

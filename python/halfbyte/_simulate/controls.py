@@ -84,7 +84,7 @@ def _explore(study: Study, query: tuple[tuple[str, str], ...]) -> dict[str, list
         recipe, bound = native["recipe"]["preset"], native["rl"]["max_staleness"]
         point = {
             name: getattr(candidate, name)
-            for name in ("tokens_per_second", "drift", "is_on_frontier", "is_best")
+            for name in ("tokens_per_second", "drift", "is_stable", "is_on_frontier", "is_best")
         }
         point["values"] = _switches(native["recipe"]) | {"max_staleness": bound, "sync_every": 1}
         point["note"] = f"{recipe}, bound {bound}: drift {candidate.drift:.2f}"
