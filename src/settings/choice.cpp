@@ -1,6 +1,7 @@
 #include "settings/choice.h"
 
 #include <algorithm>
+#include <cctype>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -28,10 +29,12 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-std::string_view nearest(std::string_view word, std::span<const std::string_view> candidates) {
-  return *std::ranges::min_element(candidates, {}, [&](std::string_view candidate) {
-    return edit_distance(word.substr(0, kLongestWord), candidate);
-  });
+std::optional<std::string_view> nearest(std::string_view word, std::span<const std::string_view> candidates) {
+  std::string lower(word.substr(0, kLongestWord));
+  std::ranges::transform(lower, lower.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  const auto distance = [&](std::string_view candidate) { return edit_distance(lower, candidate); };
+  const std::string_view best = std::ranges::min(candidates, {}, distance);
+  return 2 * distance(best) <= best.size() ? std::optional(best) : std::nullopt;
 }
 
 std::size_t choose(std::string_view key, std::string_view word, std::span<const std::string_view> choices) {
@@ -39,8 +42,9 @@ std::size_t choose(std::string_view key, std::string_view word, std::span<const 
   if (found != choices.end()) return found - choices.begin();
   std::string list;
   for (const std::string_view choice : choices) list += concat(list.empty() ? "" : ", ", choice);
-  refuse(key, ": unknown value \"", word.substr(0, kLongestWord), "\"; did you mean \"",
-         nearest(word, choices), "\"? The choices are ", list);
+  const std::optional<std::string_view> near = nearest(word, choices);
+  refuse(key, ": unknown value \"", word.substr(0, kLongestWord), "\"",
+         near ? concat("; did you mean \"", *near, "\"?") : ".", " The choices are ", list);
 }
 
 }  // namespace halfbyte

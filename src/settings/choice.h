@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -8,8 +9,8 @@
 
 namespace halfbyte {
 
-/// The candidate that the fewest edits turn `word` into.
-std::string_view nearest(std::string_view word, std::span<const std::string_view> candidates);
+/// The candidate that the fewest edits turn `word` into, in either case, unless over half of it would change.
+std::optional<std::string_view> nearest(std::string_view word, std::span<const std::string_view> candidates);
 
 /// The index of `word` among `choices`. Refuses any other word, naming `key` and the choices.
 std::size_t choose(std::string_view key, std::string_view word, std::span<const std::string_view> choices);

@@ -88,7 +88,8 @@ Settings Settings::from_json(std::string_view text) {
   for_each_field(settings, take);
   if (!given.empty()) {
     const std::string& key = given.begin().key();
-    refuse("unknown setting ", show(key), "; did you mean ", nearest(key, keys), "?");
+    const std::optional<std::string_view> near = nearest(key, keys);
+    refuse("unknown setting ", show(key), near ? concat("; did you mean ", *near, "?") : "");
   }
   settings.check();
   return settings;

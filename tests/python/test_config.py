@@ -110,6 +110,8 @@ def test_a_recorded_recipe_is_the_default_and_a_preset_starts_afresh(load, tiny_
         ("[reward]\nweights = ['a']", "reward.weights is .*; it must be a list of numbers"),
         ("[eval]\ntop_p = 2", "eval.top_p is 2"),
         ("[recipe]\npreset = 'nvpf4'", 'did you mean "nvfp4"'),
+        ("[recipe]\npreset = 'AUTO'", 'did you mean "auto"'),
+        ("[recipe]\npreset = 'gptq'", r'"gptq"\. The choices are nvfp4'),
         ("[rl\n", "run.toml is not valid TOML.*line 1"),
         ("[rl]\nsteps =\xa03", r"line 2.*'steps =\\xa03'"),
         ("format_version = 2", "upgrade Halfbyte"),
