@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "engine/learner.h"
 #include "rl/statistics.h"
 #include "settings/checks.h"
 
@@ -88,7 +89,7 @@ TokenTexts token_texts(const std::vector<nb::bytes>& bytes, Tokens special) {
 }
 
 double supervise(Engine& engine, Batch prompts, Batch completions, double learning_rate) {
-  return engine.supervise(prompts, completions, learning_rate);
+  return EngineLearner(engine).supervise(prompts, completions, learning_rate);
 }
 
 Index state_bytes(Engine& engine) {

@@ -4,6 +4,7 @@
 
 #include "bindings.h"
 #include "core/check.h"
+#include "engine/learner.h"
 
 namespace halfbyte::python {
 namespace {
@@ -144,10 +145,9 @@ void bind_inspection(nb::module_& module) {
       .def("sampler_counters", locked(&sampler_counters))
       .def("record_routes", locked([](Engine& engine) { engine.sampler().record_routes(); }))
       .def("accumulate_likelihood", locked([](Engine& engine, Batch prompts, Batch completions) {
-             return engine.accumulate_likelihood(prompts, completions);
+             return EngineLearner(engine).accumulate_likelihood(prompts, completions);
            }),
-           "prompts"_a, "completions"_a)
-      .def("update", locked(&Engine::update));
+           "prompts"_a, "completions"_a);
 }
 
 }  // namespace halfbyte::python

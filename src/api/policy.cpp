@@ -93,20 +93,7 @@ double Learner::step(double learning_rate) { return learner_->step(learning_rate
 
 double Learner::supervise(std::span<const Tokens> prompts, std::span<const Tokens> completions,
                           double learning_rate) {
-  check_range("the learning rate", learning_rate, kMagnitude);
-  double tokens = 0;
-  for (const Tokens& completion : completions) tokens += static_cast<double>(completion.size());
-  require(tokens > 0, "a supervised step needs at least one completion token");
-  std::vector<std::vector<float>> weights;
-  for (const Tokens& completion : completions) {
-    weights.emplace_back(completion.size(), static_cast<float>(1 / tokens));
-  }
-  double loss = 0;
-  for (const std::vector<float>& log_probs : backward(prompts, completions, weights)) {
-    for (const float log_prob : log_probs) loss -= log_prob / tokens;
-  }
-  step(learning_rate);
-  return loss;
+  return learner_->supervise(prompts, completions, learning_rate);
 }
 
 void Learner::save(const std::filesystem::path& folder) { save(folder, true); }

@@ -195,34 +195,6 @@ std::vector<std::vector<float>> Engine::score(std::span<const Tokens> prompts,
   return log_probs;
 }
 
-double Engine::accumulate_likelihood(std::span<const Tokens> prompts, std::span<const Tokens> completions) {
-  const std::vector<Rollout> rollouts = join(prompts, completions);
-  double tokens = 0;
-  for (const Tokens& completion : completions) tokens += static_cast<double>(completion.size());
-  require(tokens > 0, "a supervised step needs at least one completion token");
-  double loss = 0;
-  scorer().accumulate(addresses_of(rollouts), 1.0, [&](const Target& /*target*/, float log_prob) {
-    loss -= log_prob / tokens;
-    return static_cast<float>(-1 / tokens);
-  });
-  return loss;
-}
-
-double Engine::update(double learning_rate) {
-  const double norm = optimizer().step(learning_rate);
-  set_version(weights_.version() + 1);
-  sync_sampler(KvOnUpdate::kRecompute);
-  return norm;
-}
-
-double Engine::supervise(std::span<const Tokens> prompts, std::span<const Tokens> completions,
-                         double learning_rate) {
-  check_range("the learning rate", learning_rate, kMagnitude);
-  const double loss = accumulate_likelihood(prompts, completions);
-  update(learning_rate);
-  return loss;
-}
-
 void Engine::save_model(const std::filesystem::path& folder) {
   const MasterStream masters = std::bind_front(&Optimizer::stream_masters, &optimizer());
   if (model_.has_adapters()) return write_peft_folder(folder, *backend_, model_, masters);

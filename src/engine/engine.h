@@ -36,14 +36,6 @@ class Engine {
   std::vector<std::vector<float>> score(std::span<const Tokens> prompts, std::span<const Tokens> completions,
                                         double temperature);
 
-  /// Adds the gradient of the completions' mean negative log-prob, and returns that loss.
-  double accumulate_likelihood(std::span<const Tokens> prompts, std::span<const Tokens> completions);
-  /// Applies the gradient so far, and hands the new weights to the sampler. Returns the gradient's norm.
-  double update(double learning_rate);
-  /// One supervised update. Returns the loss before it.
-  double supervise(std::span<const Tokens> prompts, std::span<const Tokens> completions,
-                   double learning_rate);
-
   /// Labels the trainer's weights; the sampler's follow at the next `sync_sampler`.
   void set_version(Version version) { weights_.set_version(version); }
   void sync_sampler(KvOnUpdate policy);

@@ -65,8 +65,7 @@ std::vector<std::vector<float>> EngineLearner::backward(std::span<const Tokens> 
   for (const std::vector<float>& row : weights) {
     has_gradient.push_back(std::ranges::any_of(row, [](float weight) { return weight != 0; }));
   }
-  // The buffers' size decides the order of the head's sums, so it must not depend on earlier calls.
-  engine_.scorer().reserve(engine_.plan().engine.micro_batch_tokens, 1);
+  reserve_buffers();
   const auto gradient = [&](const Target& target, float /*log_prob*/) {
     return -weights[target.rollout][target.index];
   };
@@ -75,6 +74,21 @@ std::vector<std::vector<float>> EngineLearner::backward(std::span<const Tokens> 
     log_probs.push_back(std::move(scores.log_probs));
   }
   return log_probs;
+}
+
+double EngineLearner::accumulate_likelihood(std::span<const Tokens> prompts,
+                                            std::span<const Tokens> completions) {
+  const std::vector<Rollout> rollouts = engine_.join(prompts, completions);
+  double tokens = 0;
+  for (const Tokens& completion : completions) tokens += static_cast<double>(completion.size());
+  require(tokens > 0, "a supervised step needs at least one completion token");
+  double loss = 0;
+  backward(addresses_of(rollouts), std::vector(rollouts.size(), true), 1.0,
+           [&](const Target& /*target*/, float log_prob) {
+             loss -= log_prob / tokens;
+             return static_cast<float>(-1 / tokens);
+           });
+  return loss;
 }
 
 double EngineLearner::update(double learning_rate) {
@@ -89,6 +103,15 @@ double EngineLearner::step(double learning_rate) {
   engine_.set_version(steps() + 1);
   engine_.sync_sampler(KvOnUpdate::kRecompute);
   return norm;
+}
+
+double EngineLearner::supervise(std::span<const Tokens> prompts, std::span<const Tokens> completions,
+                                double learning_rate) {
+  check_range("the learning rate", learning_rate, kMagnitude);
+  reserve_buffers();
+  const double loss = accumulate_likelihood(prompts, completions);
+  step(learning_rate);
+  return loss;
 }
 
 double EngineLearner::learning_rate() const {

@@ -28,6 +28,8 @@ class EngineLearner {
   std::vector<std::vector<float>> backward(std::span<const Tokens> prompts,
                                            std::span<const Tokens> completions,
                                            std::span<const std::vector<float>> weights, double temperature);
+  /// Adds the gradient of the completions' mean negative log-prob, and returns that loss.
+  double accumulate_likelihood(std::span<const Tokens> prompts, std::span<const Tokens> completions);
   /// Whether `backward` has run since the last update.
   bool has_gradient() const { return has_gradient_; }
 
@@ -35,6 +37,9 @@ class EngineLearner {
   double update(double learning_rate);
   /// As `update`, and gives the sampler the new weights as the next version.
   double step(double learning_rate);
+  /// One step on that loss. Returns the loss before it.
+  double supervise(std::span<const Tokens> prompts, std::span<const Tokens> completions,
+                   double learning_rate);
   Version steps() const { return engine_.weights().version(); }
   /// The rate that the settings give the next step.
   double learning_rate() const;
@@ -56,6 +61,9 @@ class EngineLearner {
   bool reopen(const std::filesystem::path& folder);
 
  private:
+  /// The buffers' size decides the order of the head's sums, so a step's must not depend on earlier calls.
+  void reserve_buffers() { engine_.scorer().reserve(engine_.plan().engine.micro_batch_tokens, 1); }
+
   Engine& engine_;
   bool has_gradient_ = false;
   Index draws_ = 0;

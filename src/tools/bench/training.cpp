@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "core/check.h"
+#include "engine/learner.h"
 #include "rl/loop.h"
 #include "rl/statistics.h"
 #include "tools/bench/bench.h"
@@ -35,19 +36,20 @@ Metrics train(Engine& engine, int sequences, int length) {
     completions.push_back(random_tokens(RandomKey(index), length, engine.model().config.vocabulary));
   }
   const double learning_rate = engine.model().has_adapters() ? 1e-4 : 1e-5;
+  EngineLearner learner(engine);
   // While B is zero, half of an adapter's gradients are too.
-  if (engine.model().has_adapters()) engine.supervise(prompts, completions, learning_rate);
+  if (engine.model().has_adapters()) learner.supervise(prompts, completions, learning_rate);
   double loss = 0;
   const double seconds =
-      median_seconds(engine.backend(), [&] { loss = engine.accumulate_likelihood(prompts, completions); });
+      median_seconds(engine.backend(), [&] { loss = learner.accumulate_likelihood(prompts, completions); });
   const double expert_load = engine.scorer().expert_load();
 
   // The gradient is right only if a small step along it lowers the loss.
   const Stopwatch watch;
-  engine.optimizer().step(learning_rate);
+  learner.update(learning_rate);
   engine.backend().synchronize();
   const double update_seconds = watch.seconds();
-  const double loss_after = engine.accumulate_likelihood(prompts, completions);
+  const double loss_after = learner.accumulate_likelihood(prompts, completions);
   ensure(loss_after < loss, "an update took the loss from ", loss, " to ", loss_after);
   return {{"tokens", sequences * length},
           {"loss", loss},

@@ -173,14 +173,16 @@ def test_clipped_adamw_steps_match(tmp_path):
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.98), eps=1e-5)
+    learner, (prompts, completions) = _core.Learner(engine), tiny_models.batch()
+    weights = [np.full(len(each), 1 / sum(map(len, completions)), np.float32) for each in completions]
     for _ in range(3):
         optimizer.zero_grad()
         loss_of(model).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()
         optimizer.step()
-        engine.accumulate_likelihood(*tiny_models.batch())
+        learner.backward(prompts, completions, weights, 1.0)
         assert norm > 0.5
-        assert engine.update(1e-3) == pytest.approx(norm, rel=1e-4)
+        assert learner.step(1e-3) == pytest.approx(norm, rel=1e-4)
     ours, theirs = engine.masters(), tiny_models.by_checkpoint_name(model.named_parameters())
     for name, before in start.items():
         np.testing.assert_allclose(ours[name] - before, theirs[name] - before, atol=3e-6, err_msg=name)
