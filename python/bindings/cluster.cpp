@@ -3,6 +3,7 @@
 #include "checkpoint/model_folder.h"
 #include "cluster/rollout_worker.h"
 #include "cluster/trainer_worker.h"
+#include "engine/weight_sizes.h"
 
 namespace halfbyte::python {
 namespace {

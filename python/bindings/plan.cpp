@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "checkpoint/model_folder.h"
 #include "engine/fit.h"
+#include "engine/weight_sizes.h"
 #include "settings/fields.h"
 
 namespace halfbyte::python {

@@ -1,6 +1,7 @@
 """Has the engine calibrate a model, measure it and choose under `auto`, and says what it found."""
 
 import logging
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -130,14 +131,8 @@ def first_token(folder: Path) -> int:
     config = text_config(read_json_object(folder / "config.json"))
     named = [config.get(key) for key in ("bos_token_id", "eos_token_id")]
     ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
-    return next(
-        (
-            token
-            for token in ids
-            if isinstance(token, int) and 0 <= token < config.get("vocab_size", token + 1)
-        ),
-        0,
-    )
+    size = config.get("vocab_size", math.inf)  # Gemma 3's configs may leave it out.
+    return next((token for token in ids if isinstance(token, int) and 0 <= token < size), 0)
 
 
 def _row(measured: _core.MeasuredRecipe) -> dict[str, Any]:

@@ -98,7 +98,8 @@ class Policy:
         settings = native_settings({"sampling": sampling, "rl": {"seed": seed}})
         if not -(2**63) <= int(seed) < 2**63:
             raise InputError(f"the seed is {seed}; it must fit in 64 bits with a sign")
-        if not self._has_token_texts and (stops := settings.sections()["sampling"]["stop"]):
+        may_need_texts = stop is not None and not self._has_token_texts
+        if may_need_texts and (stops := settings.sections()["sampling"]["stop"]):
             self._engine.set_token_texts(self._files.token_texts(stops))
             self._has_token_texts = True
         return [

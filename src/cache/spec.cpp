@@ -46,7 +46,11 @@ CacheLayout::CacheLayout(const CacheSpec& spec, const CacheDemand& demand, int s
   }
   for (const LayerCacheSpec& layer : spec.layers) {
     const Index bytes = layer.token_bytes() * kPageTokens;
-    is_in_ring(layer) ? state_bytes_ += bytes* ring_pages_ : page_bytes_ += bytes;
+    if (is_in_ring(layer)) {
+      state_bytes_ += bytes * ring_pages_;
+    } else {
+      page_bytes_ += bytes;
+    }
   }
   if (state_bytes_ == 0) return;
   // Where states are dear, they get no more memory than the pages, unless the longest sequences need that.

@@ -9,6 +9,7 @@
 #include "checkpoint/quantization_config.h"
 #include "checkpoint/recipe_file.h"
 #include "core/check.h"
+#include "engine/weight_sizes.h"
 
 namespace halfbyte {
 namespace {

@@ -54,11 +54,12 @@ void write_model_description(const std::filesystem::path& folder, const Model& m
     write_text(folder / "generation_config.json", model.config.generation_source);
   }
   Json config = parse_json_object(model.config.source, "config.json");
-  config[config.contains("dtype") ? "dtype" : "torch_dtype"] = is_wide(model) ? "float32" : "bfloat16";
-  if (config.contains("torch_dtype") && config.contains("dtype")) config["torch_dtype"] = config["dtype"];
+  const char* dtype = is_wide(model) ? "float32" : "bfloat16";
+  if (!config.contains("dtype")) config["torch_dtype"] = dtype;
   for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.contains(key)) config[key] = dtype;
     if (config.contains("text_config") && config["text_config"].contains(key))
-      config["text_config"][key] = is_wide(model) ? "float32" : "bfloat16";
+      config["text_config"][key] = dtype;
   }
   config.erase("quantization_config");
   if (!quantization_config.empty()) config["quantization_config"] = Json::parse(quantization_config);

@@ -7,6 +7,8 @@
 #include "backend/open.h"
 #include "core/check.h"
 #include "engine/fit.h"
+#include "engine/leanness.h"
+#include "engine/weight_sizes.h"
 #include "sampler/sampler.h"
 #include "settings/fields.h"
 #include "trainer/scorer.h"
@@ -65,63 +67,11 @@ const char* class_of(const Parameter& parameter) {
   }
 }
 
-Index published_bytes(const Parameter& parameter, Format format) {
-  if (parameter.is_vector()) return parameter.cols * size_of(DType::kF32);
-  if (parameter.role == Role::kAdapter) return parameter.size() * bits_per_code(format) / 8;
-  return Arena::measure([&](Arena& arena) {
-    arena.take_matrix("", format, parameter.experts, parameter.rows, parameter.cols);
-  });
-}
-
 std::string describe_bulk(const StateLayout& layout, Leanness lean) {
   const char* masters = lean.masters ? "24-bit" : "fp32";
   if (layout.kind == OptimizerKind::kSgd) return masters;
   return concat(masters, ", ", lean.first_moment ? "mxfp8" : "fp32", ", ",
                 lean.second_moment ? "factored" : "fp32");
-}
-
-/// The settings' choices among all 16, most exact first.
-std::vector<Leanness> allowed_leanness(const Settings& all_settings) {
-  OptimizerSettings settings = all_settings.optimizer;
-  if (all_settings.recipe.format == Format::kFp32) settings.lean_gradients = Toggle::kOff;
-  const std::array toggles = {settings.lean_gradients, settings.lean_first_moment, settings.lean_masters,
-                              settings.lean_second_moment};
-  std::vector<Leanness> all;
-  for (unsigned mask = 0; mask < 16; ++mask) {
-    const auto has = [&](unsigned bit) { return (mask >> bit & 1U) != 0; };
-    const auto agrees = [&](unsigned bit) {
-      return toggles[bit] == Toggle::kAuto || has(bit) == (toggles[bit] == Toggle::kOn);
-    };
-    if (agrees(0) && agrees(1) && agrees(2) && agrees(3)) all.push_back({has(0), has(1), has(2), has(3)});
-  }
-  return all;
-}
-
-/// INT8 gradients are a tier of their own, for a run that fits in no other way. Trainers cannot sum them
-/// among themselves. Adapters have one choice, that of the gradients' type.
-std::vector<std::vector<Leanness>> tiers_of_leanness(const Model& model, const Settings& settings,
-                                                     bool has_peers) {
-  if (model.has_adapters()) {
-    std::vector<Leanness> choices;
-    for (const Leanness& any : allowed_leanness(settings)) {
-      const Leanness own{.gradients = any.gradients};
-      if (std::ranges::count(choices, own) == 0) choices.push_back(own);
-    }
-    return {choices};
-  }
-  const Toggle toggle = settings.optimizer.leaner_gradients;
-  require(toggle != Toggle::kOn || !has_peers,
-          "optimizer.leaner_gradients is for a single GPU; turn it off on a cluster");
-  const std::vector<Leanness> usual = allowed_leanness(settings);
-  std::vector<Leanness> leaner;
-  for (Leanness leanness : usual) {
-    leanness.int8_gradients =
-        leanness.gradients && leanness.second_moment && settings.optimizer.kind == OptimizerKind::kAdamW;
-    if (leanness.int8_gradients) leaner.push_back(leanness);
-  }
-  if (toggle == Toggle::kOff || has_peers || leaner.empty()) return {usual};
-  if (toggle == Toggle::kOn) return {leaner};
-  return {usual, leaner};
 }
 
 /// One choice of headroom and state, which may not fit.
@@ -572,29 +522,6 @@ bool sampler_has_own_weights(const Model& model, const Settings& settings) {
 Model reference_model(const Model& trainer, const Settings& settings) {
   if (!trainer.has_adapters()) return Teacher::model_for(trainer.config, settings.recipe);
   return settings.lora.adapter.empty() ? Model(trainer.config, trainer.precision.recipe()) : trainer;
-}
-
-Index weight_bytes(const Model& model, std::optional<int> only_layer) {
-  Index bytes = 0;
-  for (ParameterId id = 0; id < model.parameters.size(); ++id) {
-    const Parameter& parameter = model.parameters[id];
-    if (!only_layer || only_layer == parameter.layer)
-      bytes += published_bytes(parameter, model.precision.format(id));
-  }
-  return bytes;
-}
-
-double decode_speedup(const Model& model, Index batch, Index context) {
-  const auto step_bytes = [&](const Model& any) {
-    auto bytes = static_cast<double>(batch) * any.cache.traffic(static_cast<double>(context));
-    for (ParameterId id = 0; id < any.parameters.size(); ++id) {
-      if (!any.parameters.is_multiplied(id) && any.parameters[id].role != Role::kAdapter) continue;
-      bytes += any.parameters[id].share_read(static_cast<double>(batch)) *
-               static_cast<double>(published_bytes(any.parameters[id], any.precision.format(id)));
-    }
-    return bytes;
-  };
-  return step_bytes(model.under(Recipe::named("bf16"))) / step_bytes(model);
 }
 
 }  // namespace halfbyte

@@ -67,10 +67,4 @@ bool sampler_has_own_weights(const Model& model, const Settings& settings);
 /// What the KL term measures against: the starting model unquantized, or under adapters the starting policy.
 Model reference_model(const Model& trainer, const Settings& settings);
 
-/// The size of a model's published weights, or of one layer's, as the sampler holds them.
-Index weight_bytes(const Model& model, std::optional<int> only_layer = {});
-
-/// The bytes that a decode step reads under BF16, over those under the model's recipe, at even routing.
-double decode_speedup(const Model& model, Index batch, Index context);
-
 }  // namespace halfbyte

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/weight_sizes.h"
 #include "layerwise/layer.h"
 
 namespace halfbyte::layerwise {

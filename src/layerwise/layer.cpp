@@ -1,6 +1,7 @@
 #include "layerwise/layer.h"
 
 #include "core/check.h"
+#include "engine/weight_sizes.h"
 #include "model/layers/blocks.h"
 
 namespace halfbyte::layerwise {

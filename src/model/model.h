@@ -19,7 +19,7 @@ struct Model {
           recipe.calibration_tokens != 0 && precision.format(id) == Format::kNvfp4;
     }
     const bool is_int8 = recipe.kv_format == KvFormat::kInt8;
-    if (const std::string obstacle = config.obstacle_to_int8(); is_int8 && !obstacle.empty())
+    if (const std::string obstacle = is_int8 ? config.obstacle_to_int8() : ""; !obstacle.empty())
       refuse(obstacle, "; set recipe.kv_format to bf16");
     for (const LayerSpec& layer : config.layers) {
       const AttentionShape& shape = layer.attention.shape;

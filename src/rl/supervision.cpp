@@ -1,6 +1,7 @@
 #include "rl/supervision.h"
 
 #include "core/check.h"
+#include "engine/weight_sizes.h"
 #include "rl/trainer.h"
 
 namespace halfbyte {

@@ -11,6 +11,8 @@ Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]
 
 MAX_PROMPT_LENGTH = 2**24
+# The names under which a message may hold its reasoning.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 

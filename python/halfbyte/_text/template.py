@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,7 +16,7 @@ import jinja2.sandbox
 
 from halfbyte._errors import InputError
 from halfbyte._text.harmony import CALL_END, for_template
-from halfbyte._text.prompts import ROLES
+from halfbyte._text.prompts import REASONING_KEYS, ROLES
 
 # Stands for text whose place in the rendered chat we need to find.
 _MARK = "\ue000mark\ue001"
@@ -50,11 +50,7 @@ class ChatTemplate:
         """
         reply: dict[str, Any] = {"role": "assistant", "content": _MARK}
         # In Harmony a tool's message needs a call before it, which gives it its name.
-        is_call = (
-            bool(messages)
-            and messages[0]["role"] == "tool"
-            and any(CALL_END in s for s in self._sources.values())
-        )
+        is_call = self._is_harmony and bool(messages) and messages[0]["role"] == "tool"
         if is_call:
             reply["tool_calls"] = [
                 {"function": {"name": messages[0].get("name", "unknown"), "arguments": {}}}
@@ -107,14 +103,22 @@ class ChatTemplate:
         reasoning, is_closed, answer = text.removeprefix("<think>").partition("</think>")
         if message["role"] != "assistant" or not (text.startswith("<think>") and is_closed):
             return message
-        if any(message.get(key) for key in ("reasoning_content", "reasoning", "thinking")):
+        if any(message.get(key) for key in REASONING_KEYS):
             return message
-        wants_field = any(
-            CALL_END in source or ("reasoning_content" in source and not _SEEKS_REASONING.search(source))
+        if not self._wants_reasoning_apart:
+            return message
+        return {**message, "reasoning_content": reasoning.strip(), "content": answer.lstrip("\n")}
+
+    @cached_property
+    def _is_harmony(self) -> bool:
+        return any(CALL_END in source for source in self._sources.values())
+
+    @cached_property
+    def _wants_reasoning_apart(self) -> bool:
+        return self._is_harmony or any(
+            "reasoning_content" in source and not _SEEKS_REASONING.search(source)
             for source in self._sources.values()
         )
-        apart = {**message, "reasoning_content": reasoning.strip(), "content": answer.lstrip("\n")}
-        return apart if wants_field else message
 
     def _around_mark(self, text: str) -> tuple[str, str]:
         before, found, after = text.partition(_MARK)

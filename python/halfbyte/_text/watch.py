@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from halfbyte._errors import InputError
-from halfbyte._text.prompts import Message
+from halfbyte._text.prompts import REASONING_KEYS, Message
 
 if TYPE_CHECKING:
     from halfbyte._text.template import ChatTemplate
@@ -19,7 +19,6 @@ _log = logging.getLogger("halfbyte")
 
 # How well-known templates open a turn. A prompt may have been formatted for another model.
 _TURN_MARKERS = ("<|im_start|>", "<|start_header_id|>", "<|user|>", "<start_of_turn>", "[INST]")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 class PromptWatch:
@@ -63,7 +62,7 @@ class PromptWatch:
     ) -> None:
         """For the parts of the turn that ends `chat`, which is to be taught."""
         *history, last = chat
-        parts = [key for key in _REASONING if isinstance(last.get(key), str) and last[key].strip()]
+        parts = [key for key in REASONING_KEYS if isinstance(last.get(key), str) and last[key].strip()]
         parts += ["content"] if _calls(last) and last["content"].strip() else []
         marked = {**last, **{key: last[key] + _mark(place) for place, key in enumerate(parts)}}
         text = ""

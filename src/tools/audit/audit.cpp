@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/check.h"
+#include "engine/weight_sizes.h"
 #include "settings/fields.h"
 #include "tools/audit/choice.h"
 #include "tools/audit/errors.h"

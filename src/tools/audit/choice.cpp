@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/check.h"
-#include "engine/plan.h"
+#include "engine/weight_sizes.h"
 
 namespace halfbyte::audit {
 

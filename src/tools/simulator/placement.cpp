@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "engine/plan.h"
+#include "engine/weight_sizes.h"
 #include "tools/simulator/cards.h"
 
 namespace halfbyte::simulator {
