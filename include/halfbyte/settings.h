@@ -172,8 +172,8 @@ struct EngineSettings {
 struct LoraSettings {
   bool is_on() const { return rank > 0 || !adapter.empty(); }
 
-  int rank = 0;       ///< 0 trains every weight, unless there is an `adapter`.
-  double alpha = 32;  ///< An adapter's output is multiplied by alpha / rank.
+  int rank = 0;      ///< 0 trains every weight, unless there is an `adapter`.
+  double alpha = 0;  ///< An adapter's output is multiplied by alpha / rank. 0 is 32 for a new one.
   /// Shell patterns for the modules that get one. Empty for every linear but the routers and the head.
   std::vector<std::string> targets{};
   std::string adapter{};  ///< A folder to start from, which then decides all of the above.

@@ -26,8 +26,7 @@ void check_agreement(const ModelConfig& config, const LoraSettings& settings,
     return weights;
   };
   check("rank", settings.rank == 0 || std::ranges::count(specs, settings.rank, &AdapterSpec::rank) > 0);
-  check("alpha", settings.alpha == LoraSettings{}.alpha ||
-                     std::ranges::count(specs, settings.alpha, &AdapterSpec::alpha) > 0);
+  check("alpha", settings.alpha == 0 || std::ranges::count(specs, settings.alpha, &AdapterSpec::alpha) > 0);
   check("targets",
         settings.targets.empty() ||
             weights_of(new_adapters(config, {.rank = 1, .targets = settings.targets})) == weights_of(specs));
@@ -64,7 +63,7 @@ Origin Origin::merged(const Settings& settings) const {
 
 Model Origin::model(const Settings& settings) const {
   const LoraSettings& lora = settings.lora;
-  require(lora.is_on() || (lora.targets.empty() && lora.alpha == LoraSettings{}.alpha), "lora.",
+  require(lora.is_on() || (lora.targets.empty() && lora.alpha == 0), "lora.",
           lora.targets.empty() ? "alpha" : "targets",
           " has no effect without an adapter, and every weight would train; add --lora with a rank");
   const std::vector<AdapterSpec> specs =

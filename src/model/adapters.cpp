@@ -10,6 +10,8 @@
 namespace halfbyte {
 namespace {
 
+constexpr double kUsualAlpha = 32;
+
 /// Adds scale * B^T * A to one expert's rows of a weight.
 struct LowRankUpdate {
   static void add_row(const void* closure, Index row, int /*thread*/) {
@@ -72,7 +74,8 @@ std::vector<AdapterSpec> new_adapters(const ModelConfig& config, const LoraSetti
               "; a layer's experts are one matrix, with gate and up together, so name both or neither");
       parts = {AdapterSpec::kEveryPart};
     }
-    for (const int part : parts) specs.push_back({id, part, settings.rank, settings.alpha});
+    for (const int part : parts)
+      specs.push_back({id, part, settings.rank, settings.alpha > 0 ? settings.alpha : kUsualAlpha});
   }
   if (settings.rank > 0 && !idle.empty()) {
     refuse("lora.targets: \"", *idle.begin(), "\" matches no linear of attention or an MLP; names look like ",

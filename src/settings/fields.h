@@ -163,7 +163,7 @@ void for_each_engine_field(auto& engine, auto&& field) {
 
 void for_each_lora_field(auto& lora, auto&& field) {
   field("lora.rank", lora.rank, Range{0, 1024});
-  field("lora.alpha", lora.alpha, Range{1e-6, 1e6});
+  field("lora.alpha", lora.alpha, Range{0, 1e6});
   field("lora.targets", lora.targets);
   field("lora.adapter", lora.adapter);
 }

@@ -110,6 +110,13 @@ def test_a_run_from_an_adapter_takes_that_for_its_reference(run, tmp_path):
         train(run / "model", tmp_path / "other", lora=8)
 
 
+def test_the_usual_alpha_cannot_replace_an_adapters_own(tiny_model, tmp_path):
+    train(tiny_model, tmp_path / "run", lora=4, steps=1, set=["lora.alpha=8"])
+    train(tmp_path / "run" / "model", tmp_path / "same", steps=1, set=["lora.alpha=8"])
+    with pytest.raises(hb.InputError, match=r"lora\.alpha cannot change"):
+        train(tmp_path / "run" / "model", tmp_path / "other", set=["lora.alpha=32"])
+
+
 def test_a_changed_base_is_noticed_and_a_moved_one_can_be_named(tiny_model, tmp_path, caplog):
     base, out = shutil.copytree(tiny_model, tmp_path / "base"), tmp_path / "run"
     train(base, out, lora=4, steps=1)

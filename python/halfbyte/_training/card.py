@@ -42,8 +42,8 @@ def model_card(config: Config, summary: Mapping[str, Any]) -> str:
     facts = {
         "Starting model": "random weights" if config.model.random_weights else _name(base),
         "Starting adapter": _name(config.given_model or native["lora"]["adapter"]),
-        "LoRA": "rank {rank}, alpha {alpha:g}".format(**native["lora"])
-        if native["lora"]["rank"] and not native["lora"]["adapter"]
+        "LoRA": ", ".join(f"{key} {native['lora'][key]:g}" for key in ("rank", "alpha") if native["lora"][key])
+        if not native["lora"]["adapter"]
         else "",
         "Teacher": _name(config.model.teacher),
         "Data": _name(config.data.source),
