@@ -7,20 +7,6 @@ namespace halfbyte {
 namespace {
 
 constexpr int kLongestNgram = NgramIndex::kOrders.back();
-using Hashes = std::array<std::uint32_t, NgramIndex::kOrders.size()>;
-
-/// Of the n-grams that end `context`, shortest first; 0 where it is too short.
-Hashes hashes_of(std::span<const Token> context) {
-  Hashes hashes{};
-  std::uint64_t state = 0;
-  std::size_t next = 0;
-  for (int length = 1; length <= std::min<Index>(kLongestNgram, std::ssize(context)); ++length) {
-    state = (state + static_cast<std::uint64_t>(context[context.size() - length]) + 1) * 0x9E3779B97F4A7C15U;
-    state ^= state >> 29;
-    if (length == NgramIndex::kOrders[next]) hashes[next++] = static_cast<std::uint32_t>(state >> 32) | 1U;
-  }
-  return hashes;
-}
 
 /// Rough rates of decoding, from an H100 and from two cores of a recent CPU. Only their ratios matter.
 struct DecodeRates {
@@ -36,20 +22,32 @@ constexpr DecodeRates kCpuRates{3e10, 2e11, 10e-6, 3e-6};
 }  // namespace
 
 NgramIndex::NgramIndex(std::span<const Token> prompt) : entries_(1024) {
-  for (std::size_t length = 1; length < prompt.size(); ++length) add(prompt.first(length), prompt[length]);
+  for (std::size_t length = 1; length < prompt.size(); ++length)
+    add(hashes_of(prompt.first(length)), prompt[length]);
+}
+
+NgramIndex::Hashes NgramIndex::hashes_of(std::span<const Token> context) {
+  Hashes hashes{};
+  std::uint64_t state = 0;
+  std::size_t next = 0;
+  for (int length = 1; length <= std::min<Index>(kLongestNgram, std::ssize(context)); ++length) {
+    state = (state + static_cast<std::uint64_t>(context[context.size() - length]) + 1) * 0x9E3779B97F4A7C15U;
+    state ^= state >> 29;
+    if (length == kOrders[next]) hashes[next++] = static_cast<std::uint32_t>(state >> 32) | 1U;
+  }
+  return hashes;
 }
 
 std::size_t NgramIndex::place_of(std::uint32_t hash) const {
-  std::size_t place = (hash >> 1) & (entries_.size() - 1);
+  std::size_t place = home_of(hash);
   while (entries_[place].hash != 0 && entries_[place].hash != hash)
     place = (place + 1) & (entries_.size() - 1);
   return place;
 }
 
-NgramIndex::Guess NgramIndex::guess(std::span<const Token> context) const {
-  const Hashes hashes = hashes_of(context);
-  for (int order = static_cast<int>(hashes.size()) - 1; order >= 0; --order) {
-    const Entry& entry = entries_[place_of(hashes[order])];
+NgramIndex::Guess NgramIndex::guess(const Hashes& context) const {
+  for (int order = static_cast<int>(context.size()) - 1; order >= 0; --order) {
+    const Entry& entry = entries_[place_of(context[order])];
     if (entry.hash == 0) continue;
     const int seen = std::min<int>(entry.count, kMostCounted) - 1;
     return {entry.token, (order * kMostCounted + seen) * 2 + (entry.lead == entry.count ? 1 : 0)};
@@ -57,14 +55,18 @@ NgramIndex::Guess NgramIndex::guess(std::span<const Token> context) const {
   return {};
 }
 
-void NgramIndex::add(std::span<const Token> context, Token next) {
+void NgramIndex::prefetch(const Hashes& context) const {
+  for (const std::uint32_t hash : context) __builtin_prefetch(&entries_[home_of(hash)]);
+}
+
+void NgramIndex::add(const Hashes& context, Token next) {
   constexpr std::uint16_t kMostVotes = 1024;
   if (2 * (used_ + kOrders.size()) > entries_.size()) {
     for (const Entry& entry : std::exchange(entries_, std::vector<Entry>(4 * entries_.size()))) {
       if (entry.hash != 0) entries_[place_of(entry.hash)] = entry;
     }
   }
-  for (const std::uint32_t hash : hashes_of(context)) {
+  for (const std::uint32_t hash : context) {
     if (hash == 0) break;
     Entry& entry = entries_[place_of(hash)];
     used_ += entry.hash == 0 ? 1 : 0;
@@ -95,14 +97,21 @@ Drafter::Drafter(const Model& model, bool is_gpu, int most_rows) {
   attend_seconds_ = 4 * model.config.attention_work(1) / rates.flops;
 }
 
-void Drafter::observe(NgramIndex& index, std::span<const Token> context, Token drawn) {
+void Drafter::observe(std::shared_ptr<NgramIndex> index, std::span<const Token> context, Token drawn) {
+  observations_.push_back({std::move(index), NgramIndex::hashes_of(context), drawn});
+}
+
+void Drafter::learn() {
   constexpr float kMemory = 4096;
-  if (const NgramIndex::Guess guess = index.guess(context); guess.token >= 0) {
-    Record& record = records_[guess.kind];
-    const float kept = record.tried < kMemory ? 1.0F : 0.5F;
-    record = {record.tried * kept + 1, record.right * kept + (guess.token == drawn ? 1.0F : 0.0F)};
+  for (const auto& [index, context, drawn] : observations_) {
+    if (const NgramIndex::Guess guess = index->guess(context); guess.token >= 0) {
+      Record& record = records_[guess.kind];
+      const float kept = record.tried < kMemory ? 1.0F : 0.5F;
+      record = {record.tried * kept + 1, record.right * kept + (guess.token == drawn ? 1.0F : 0.0F)};
+    }
+    index->add(context, drawn);
   }
-  index.add(context, drawn);
+  observations_.clear();
 }
 
 std::vector<Tokens> Drafter::draft(std::span<const Candidate> sequences, Index exact_rows) const {
@@ -127,19 +136,40 @@ std::vector<Tokens> Drafter::draft(std::span<const Candidate> sequences, Index e
   };
   std::vector<Row> rows;
   const double least = break_even(batch, static_cast<double>(batch));
-  Tokens recent;
+  // All drafts grow by a token in each round, so that their look-ups' misses overlap.
+  struct Growing {
+    Row last;
+    std::array<Token, kLongestNgram> recent;
+    Index length;
+    NgramIndex::Hashes context;
+  };
+  std::vector<Growing> growing;
+  const auto prepare = [&](Growing& draft) {
+    draft.context =
+        NgramIndex::hashes_of(std::span(draft.recent).last(std::min<Index>(draft.length, kLongestNgram)));
+    sequences[draft.last.sequence].index->prefetch(draft.context);
+  };
   for (int index = 0; index < batch; ++index) {
-    const Candidate& sequence = sequences[index];
-    recent.assign(sequence.tokens.end() - std::min<Index>(kLongestNgram, std::ssize(sequence.tokens)),
-                  sequence.tokens.end());
-    float chance = 1;
-    for (int count = 0; count < sequence.most; ++count) {
-      const NgramIndex::Guess guess = sequence.index->guess(recent);
-      chance *= records_[guess.kind].right / records_[guess.kind].tried;
-      if (guess.token < 0 || chance <= least) break;
-      rows.push_back({chance, index, guess.token});
-      recent.push_back(guess.token);
+    const std::span<const Token> tokens = sequences[index].tokens;
+    Growing& draft = growing.emplace_back(Growing{{1, index, -1}, {}, std::ssize(tokens), {}});
+    std::ranges::copy_backward(tokens.last(std::min<Index>(draft.length, kLongestNgram)), draft.recent.end());
+    prepare(draft);
+  }
+  for (int count = 0; !growing.empty(); ++count) {
+    std::size_t kept = 0;
+    for (Growing draft : growing) {
+      const Candidate& sequence = sequences[draft.last.sequence];
+      if (count >= sequence.most) continue;
+      const NgramIndex::Guess guess = sequence.index->guess(draft.context);
+      draft.last.chance *= records_[guess.kind].right / records_[guess.kind].tried;
+      if (guess.token < 0 || draft.last.chance <= least) continue;
+      draft.last.token = guess.token;
+      rows.push_back(draft.last);
+      *std::shift_left(draft.recent.begin(), draft.recent.end(), 1) = guess.token;
+      ++draft.length;
+      prepare(growing[kept++] = draft);
     }
+    growing.resize(kept);
   }
   std::ranges::stable_sort(rows, std::greater(), &Row::chance);  // Each sequence's stay in order.
   Index total = batch;

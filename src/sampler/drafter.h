@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -32,9 +33,15 @@ class NgramIndex {
 
   explicit NgramIndex(std::span<const Token> prompt);
 
-  /// By the longest n-gram that ends `context`.
-  Guess guess(std::span<const Token> context) const;
-  void add(std::span<const Token> context, Token next);
+  /// Of the n-grams that end a context, shortest first; 0 where it is too short.
+  using Hashes = std::array<std::uint32_t, kOrders.size()>;
+  static Hashes hashes_of(std::span<const Token> context);
+
+  /// By the longest n-gram that matches.
+  Guess guess(const Hashes& context) const;
+  void add(const Hashes& context, Token next);
+  /// A large batch's indices outgrow the CPU's caches.
+  void prefetch(const Hashes& context) const;
 
  private:
   struct Entry {
@@ -44,6 +51,7 @@ class NgramIndex {
     std::uint16_t lead = 0;  ///< Of `token` in a majority vote (Boyer and Moore).
   };
 
+  std::size_t home_of(std::uint32_t hash) const { return (hash >> 1) & (entries_.size() - 1); }
   std::size_t place_of(std::uint32_t hash) const;
 
   std::vector<Entry> entries_;  ///< Open addressing, at most half full.
@@ -63,8 +71,10 @@ class Drafter {
   /// A step has at most `most_rows`.
   Drafter(const Model& model, bool is_gpu, int most_rows);
 
-  /// Call it for each token that is drawn after `context`.
-  void observe(NgramIndex& index, std::span<const Token> context, Token drawn);
+  /// Call it for each token that is drawn after `context`. It only takes a note, so that the work of `learn`
+  /// can wait until the device is busy.
+  void observe(std::shared_ptr<NgramIndex> index, std::span<const Token> context, Token drawn);
+  void learn();
   /// A draft for each of a decode step's sequences, or none at all. Beyond `exact_rows` rows, the step's size
   /// is a multiple of `kRowMultiple`, which bounds the graphs that a GPU records.
   std::vector<Tokens> draft(std::span<const Candidate> sequences, Index exact_rows) const;
@@ -77,6 +87,13 @@ class Drafter {
     float right = 0;
   };
 
+  struct Observation {
+    std::shared_ptr<NgramIndex> index;
+    NgramIndex::Hashes context;
+    Token drawn;
+  };
+
+  std::vector<Observation> observations_;
   std::array<Record, NgramIndex::kKinds> records_{};
   std::vector<double> step_seconds_;  ///< By rows, without attention.
   double read_seconds_ = 0;           ///< For each token of a sequence's context, as is the next...

@@ -299,6 +299,7 @@ void Sampler::run(const Schedule& schedule) {
   } else {
     enqueue();
   }
+  drafter_.learn();
   results_.resize(queries_.size());
   download<HeadResult>(backend_, results_, head_.results);
 }
@@ -346,7 +347,7 @@ bool Sampler::append(Sequence& sequence, Index row) {
   const HeadResult& result = results_[row];
   Rollout& rollout = sequence.rollout;
   draws_.push_back({sequence.id, result, row});
-  if (sequence.ngrams) drafter_.observe(*sequence.ngrams, rollout.tokens, result.token);
+  if (sequence.ngrams) drafter_.observe(sequence.ngrams, rollout.tokens, result.token);
   if (records_routes_) keep_routes(sequence);
   rollout.tokens.push_back(result.token);
   rollout.records.push_back({result.log_prob, weights_.version(),
