@@ -13,11 +13,18 @@ namespace {
 /// Logits held at once. Each chunk reads and writes the head's whole gradient, so a GPU wants few of them.
 constexpr Index kCpuLogits = Index{1} << 25;
 constexpr Index kGpuLogits = Index{1} << 28;
+/// With fewer rows, the gradient of the head's input has too few tiles for a large GPU.
+constexpr Index kGpuHeadRows = 2048;
 constexpr Index kRowMultiple = 128;
 
-Index head_rows_for(const Model& model, Index rows, bool is_gpu) {
-  const Index most =
-      std::min((is_gpu ? kGpuLogits : kCpuLogits) / model.config.vocabulary, std::max<Index>(rows / 4, 1024));
+Index head_rows_for(const Model& model, const EngineSettings& settings, const Activations::Sizes& sizes,
+                    bool is_gpu) {
+  const Index rows = sizes.rows;
+  const Index held = (is_gpu ? kGpuLogits : kCpuLogits) / model.config.vocabulary;
+  const Index wanted = is_gpu && sizes.keep != Keep::kNothing
+                           ? std::min<Index>(kGpuHeadRows, settings.micro_batch_tokens / 8)
+                           : 0;
+  const Index most = std::min(std::max(held, wanted), std::max<Index>(rows / 4, 1024));
   return std::clamp(most / kRowMultiple * kRowMultiple, kRowMultiple, rows);
 }
 
@@ -33,9 +40,10 @@ Keep keep_for(Recompute recompute, bool for_backward) {
 
 }  // namespace
 
-Scorer::Buffers::Buffers(Arena& arena, const Model& model, const Activations::Sizes& sizes, bool is_gpu)
+Scorer::Buffers::Buffers(Arena& arena, const Model& model, const EngineSettings& settings,
+                         const Activations::Sizes& sizes, bool is_gpu)
     : activations(arena, model, sizes) {
-  const Index head_rows = head_rows_for(model, sizes.rows, is_gpu);
+  const Index head_rows = head_rows_for(model, settings, sizes, is_gpu);
   if (sizes.keep == Keep::kNothing) {
     head = HeadBuffers(arena, model, head_rows, false);
     return;
@@ -64,7 +72,7 @@ Index Scorer::measure(const Model& model, const EngineSettings& settings, bool i
                       bool replay_routes, Index total, Index longest) {
   const Activations::Sizes sizes{rows_for(settings, total, longest),
                                  keep_for(settings.recompute, for_backward), 0, replay_routes};
-  return Arena::measure([&](Arena& arena) { const Buffers buffers(arena, model, sizes, is_gpu); });
+  return Arena::measure([&](Arena& arena) { const Buffers buffers(arena, model, settings, sizes, is_gpu); });
 }
 
 void Scorer::reserve(Index total, Index longest) {
@@ -79,7 +87,9 @@ void Scorer::reserve(Index total, Index longest) {
                                  .keep = keep_for(settings_.recompute, gradients_ != nullptr),
                                  .replay_routes = replays_routes_};
   Buffers buffers;
-  const auto layout = [&](Arena& arena) { buffers = Buffers(arena, model_, sizes, backend_.is_gpu()); };
+  const auto layout = [&](Arena& arena) {
+    buffers = Buffers(arena, model_, settings_, sizes, backend_.is_gpu());
+  };
   if (shared_ != nullptr && Arena::measure(layout) <= std::ssize(shared_->for_training())) {
     arena_.place(shared_->for_training(), layout);
   } else {

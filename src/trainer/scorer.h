@@ -67,7 +67,8 @@ class Scorer {
  private:
   struct Buffers {
     Buffers() = default;
-    Buffers(Arena& arena, const Model& model, const Activations::Sizes& sizes, bool is_gpu);
+    Buffers(Arena& arena, const Model& model, const EngineSettings& settings, const Activations::Sizes& sizes,
+            bool is_gpu);
 
     Activations activations;
     HeadBuffers head;
