@@ -21,7 +21,7 @@ constexpr Index kGib = Index{1} << 30;
 constexpr Index kRuntimeBytes = kGib;
 /// The back end's scratch, unless backward widens a larger matrix in it.
 constexpr Index kLeastScratchBytes = kGib / 2;
-/// The sampler records a graph for each size of batch, up to a limit. Each takes about this much for a layer.
+/// The sampler records a step for each size of batch, up to a limit. Each takes about this much for a layer.
 constexpr Index kGraphBytes = 64 << 10;
 /// The GPU's page tables have an entry of 8 bytes for each 4 KiB of host memory.
 constexpr Index kHostBytesPerTableByte = 512;

@@ -1,7 +1,9 @@
+#include <optional>
 #include <unordered_map>
 #include <utility>
 
 #include "backend/cuda/attention/schedule.h"
+#include "backend/cuda/graphs.h"
 #include "backend/cuda/host_memory.h"
 #include "backend/cuda/ops.h"
 #include "core/check.h"
@@ -22,7 +24,6 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(const BackendOptions& options) : context_(options) {}
 
   ~CudaBackend() override {
-    forget_graphs();
     cudaFree(staging_.data);
     cudaFree(window_staging_.data);
   }
@@ -87,21 +88,21 @@ class CudaBackend final : public Backend {
   void replay(std::uint64_t key, const std::function<void()>& work) override {
     if (std::exchange(graph_epoch_, context_.epoch()) != context_.epoch() ||
         std::ssize(graphs_) > kMostReplays) {
-      forget_graphs();
+      graphs_.clear();
     }
     if (stager_.has_prefill()) return work();  // Its grids depend on the batch.
-    const auto [entry, is_new] = graphs_.try_emplace(key, nullptr);
+    const auto [entry, is_new] = graphs_.try_emplace(key);
     if (is_new) return work();
-    if (entry->second == nullptr) entry->second = capture(work);
-    if (entry->second == nullptr) {
-      forget_graphs();
+    if (entry->second.empty()) entry->second = capture(work);
+    if (entry->second.empty()) {
+      graphs_.clear();
       return work();
     }
-    check(cudaGraphLaunch(entry->second, context_.stream()), "replay a graph");
+    entry->second.launch(context_.stream());
   }
 
 #define HB_DEFINE(Op) \
-  void run(const Op& op) override { enqueue(context_, with_row_layout(op, context_)); }
+  void run(const Op& op) override { run_op(op); }
   HB_FOR_EACH_OP(HB_DEFINE)
 #undef HB_DEFINE
 
@@ -114,33 +115,23 @@ class CudaBackend final : public Backend {
     return staged;
   }
 
-  /// Null if the GPU has no room for another graph.
-  cudaGraphExec_t capture(const std::function<void()>& work) {
-    cudaGraph_t graph = nullptr;
-    check(cudaStreamBeginCapture(context_.stream(), cudaStreamCaptureModeThreadLocal), "begin a graph");
-    try {
-      work();
-    } catch (...) {
-      if (cudaStreamEndCapture(context_.stream(), &graph) == cudaSuccess) cudaGraphDestroy(graph);
-      throw;
-    }
-    check(cudaStreamEndCapture(context_.stream(), &graph), "capture a graph");
-    cudaGraphExec_t executable = nullptr;
-    const cudaError_t status = cudaGraphInstantiate(&executable, graph, 0);
-    cudaGraphDestroy(graph);
-    if (status == cudaErrorMemoryAllocation) {
-      cudaGetLastError();
-      return nullptr;
-    }
-    check(status, "instantiate a graph");
-    return executable;
+  template <typename Op>
+  void run_op(const Op& op) {
+    if (recorder_) recorder_->count_op();
+    enqueue(context_, with_row_layout(op, context_));
   }
 
-  void forget_graphs() {
-    for (const auto& [key, graph] : graphs_) {
-      if (graph != nullptr) cudaGraphExecDestroy(graph);
+  Graphs capture(const std::function<void()>& work) {
+    recorder_.emplace(context_.stream());
+    try {
+      work();
+      Graphs graphs = recorder_->finish();
+      recorder_.reset();
+      return graphs;
+    } catch (...) {
+      recorder_.reset();
+      throw;
     }
-    graphs_.clear();
   }
 
   Context context_;
@@ -149,7 +140,8 @@ class CudaBackend final : public Backend {
   Workspace staging_;
   Stager window_stager_;
   Workspace window_staging_;
-  std::unordered_map<std::uint64_t, cudaGraphExec_t> graphs_;
+  std::unordered_map<std::uint64_t, Graphs> graphs_;
+  std::optional<Recorder> recorder_;
   std::uint64_t graph_epoch_ = 0;
 };
 
