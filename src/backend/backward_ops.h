@@ -6,6 +6,7 @@
 // These owe no batch invariance, but the same call gives the same bits.
 
 #include "backend/forward_ops.h"
+#include "backend/lean_ops.h"
 #include "core/random.h"
 
 namespace halfbyte {
@@ -34,6 +35,9 @@ struct LinearBackward {
   Tensor d_bias{};
   RandomKey rounding{};
   LowRank expand{};  ///< Added to d_x, as in `Linear`.
+  /// If given, the weight's gradient is added here, rounded stochastically. A BF16 `d_weight` is then only
+  /// room, which is zero before and after.
+  Int8Gradient int8_sum{};
 };
 
 /// The backward of `AddNorm`'s norm. Its `gain` comes as `d_y`'s multiplier.

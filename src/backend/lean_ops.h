@@ -76,13 +76,13 @@ struct Factors {
 /// factor, which is about what AdamW will divide it by, so that small columns are not lost beside large ones.
 struct Int8Gradient {
   static constexpr int kFoursInBlock = 8;
+  static constexpr float kLeastShare = 1e-4F;
 
   HB_INLINE explicit operator bool() const { return static_cast<bool>(codes); }
 
   /// Of the four columns at `index`. Before an expert's first update they are all 1. The floor is for a
   /// column that has had no gradient yet.
   HB_INLINE Four<float> divisors(Index index) const {
-    constexpr float kLeastShare = 1e-4F;
     const Index across = codes.cols / 4;
     const Index expert = index / across / factors.rows.cols;
     Four<float> result = Four<float>::in(factors.columns, expert * across + index % across);
@@ -103,8 +103,8 @@ struct Int8Gradient {
   Factors factors{};
 };
 
-/// sum += increment, rounded stochastically; the increment is then zeroed. A back end calls `add` for each
-/// four, and then `keep` with the largest magnitude that it returned for the block of 32.
+/// The end of a `LinearBackward` into INT8: sum += increment, and the increment is zeroed. Call `add` for
+/// each four, and then `keep` with the largest magnitude that it returned for the block of 32.
 struct AddToInt8 {
   HB_INLINE Four<float> add(Index index) const {
     const Four<float> added = Floats{increment}.load(index);

@@ -21,5 +21,5 @@
   X(RouteBackward) X(AttentionBackward) X(RotateBackward) X(ScatterAdd) X(Requantize)                   \
   X(Quantize) X(Pack) X(RoundToBf16) X(Unpack) X(ExportCodes) X(ImportCodes) X(FillNormal)              \
   X(SumSquares) X(Update) X(Convert) X(UpdateFactors) X(LeanUpdate)                                     \
-  X(AddToInt8) X(WidenInt8) X(PackCalibrated) X(WeighRows) X(FitRounding) X(KlDivergence) X(KlBackward)
+  X(WidenInt8) X(PackCalibrated) X(WeighRows) X(FitRounding) X(KlDivergence) X(KlBackward)
 // clang-format on

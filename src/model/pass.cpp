@@ -42,7 +42,7 @@ void run_quantized(const BackwardPass& pass, const LinearBackward& op, Format fo
   requantize(
       {.x = op.d_y, .down_columns = true, .stochastic = stochastic, .rounding = key.child(1), .y = d_y});
   requantize({.x = op.x, .source = op.source, .down_columns = true, .y = x});
-  multiply({.d_y = d_y, .d_weight = op.d_weight, .rounding = op.rounding});
+  multiply({.d_y = d_y, .d_weight = op.d_weight, .rounding = op.rounding, .int8_sum = op.int8_sum});
 
   if (op.d_bias) multiply({.d_y = op.d_y, .d_bias = op.d_bias});
 }
@@ -201,15 +201,12 @@ void BackwardPass::linear_backward(const LinearIds& ids, const LinearInput& x, c
                           .d_weight = gradient(ids.weight),
                           .d_bias = map.offsets ? Tensor{} : gradient(ids.bias),
                           .rounding = rounding.child(ids.weight),
-                          .expand = Adapters(*this, ids.weight, d_y.rows, map).backward(*this, x.plain, d_y)};
+                          .expand = Adapters(*this, ids.weight, d_y.rows, map).backward(*this, x.plain, d_y),
+                          .int8_sum = int8_sums.empty() ? Int8Gradient{} : int8_sums[ids.weight]};
   mode == BackwardMode::kQuantized ? run_quantized(*this, op, model.precision.format(ids.weight))
                                    : backend.run(op);
   if (map.offsets && gradient(ids.bias))
     backend.run(ExpertBiasBackward{map.offsets, d_y, gradient(ids.bias)});
-  if (!int8_sums.empty() && int8_sums[ids.weight]) {
-    backend.run(AddToInt8{op.d_weight, int8_sums[ids.weight],
-                          static_cast<std::uint32_t>(op.rounding.child(-2).bits())});
-  }
 }
 
 }  // namespace halfbyte

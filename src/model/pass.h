@@ -59,8 +59,8 @@ struct BackwardPass : Pass {
   Tensor d_residual;     ///< The gradient of the residual stream, which each block adds to.
   Tensor d_normed;       ///< The gradient of the latest norm's output.
   RandomKey rounding{};  ///< For gradients that accumulate in BF16 or INT8.
-  std::span<const Int8Gradient>
-      int8_sums{};  ///< Optional, by ParameterId: where a weight's gradient is then moved.
+  /// Optional, by ParameterId: where a weight's gradient is summed instead.
+  std::span<const Int8Gradient> int8_sums{};
 
   Tensor gradient(ParameterId id) const { return id == kAbsent ? Tensor{} : parameter_gradients[id]; }
 

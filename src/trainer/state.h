@@ -66,8 +66,8 @@ struct Gradients {
   static Index measure(const ParameterTable& table, const StateLayout& layout);
 
   std::vector<Tensor> tensors;  ///< By ParameterId: what a backward pass adds to. Absent for a frozen one.
-  std::vector<Int8Gradient>
-      int8_sums;  ///< Likewise, where that is then moved. Their factors are the optimizer's to set.
+  /// Likewise, where that is summed instead. Their factors are the optimizer's to set.
+  std::vector<Int8Gradient> int8_sums;
   Index buffer_bytes = 0;
 };
 

@@ -14,6 +14,21 @@ float value_at(const Tensor& x, Index row, Index col) {
   return x.dtype == DType::kF32 ? x.row<float>(row)[col] : bf16_to_float(x.row<std::uint16_t>(row)[col]);
 }
 
+void add_to_int8(Workers& workers, const AddToInt8& op) {
+  constexpr Index kFours = Int8Gradient::kFoursInBlock;
+  workers.for_ranges(op.sum.scales.size(), 2 * kFours * kCyclesForFour,
+                     [&](Index first, Index end, Scratch& /*scratch*/) {
+                       for (Index start = first * kFours; start < end * kFours; start += kFours) {
+                         Four<float> sums[kFours];
+                         std::uint32_t largest = 0;
+                         for (Index index = 0; index < kFours; ++index)
+                           largest = AddToInt8::largest_bits(sums[index] = op.add(start + index), largest);
+                         for (Index index = 0; index < kFours; ++index)
+                           op.keep(start + index, sums[index], largest);
+                       }
+                     });
+}
+
 }  // namespace
 
 void run_scalar(Workers& workers, const Convert& op) {
@@ -67,21 +82,6 @@ void run_scalar(Workers& workers, const LeanUpdate& op) {
                      });
 }
 
-void run_scalar(Workers& workers, const AddToInt8& op) {
-  constexpr Index kFours = Int8Gradient::kFoursInBlock;
-  workers.for_ranges(op.sum.scales.size(), 2 * kFours * kCyclesForFour,
-                     [&](Index first, Index end, Scratch& /*scratch*/) {
-                       for (Index start = first * kFours; start < end * kFours; start += kFours) {
-                         Four<float> sums[kFours];
-                         std::uint32_t largest = 0;
-                         for (Index index = 0; index < kFours; ++index)
-                           largest = AddToInt8::largest_bits(sums[index] = op.add(start + index), largest);
-                         for (Index index = 0; index < kFours; ++index)
-                           op.keep(start + index, sums[index], largest);
-                       }
-                     });
-}
-
 void run_scalar(Workers& workers, const WidenInt8& op) {
   workers.for_ranges(op.y.size() / 4, kCyclesForFour, [&](Index first, Index end, Scratch& /*scratch*/) {
     for (Index index = first; index < end; ++index) op.widen(index);
@@ -130,6 +130,9 @@ void narrow_linear_backward(Workers& workers, Kernel<LinearBackward>* wide_kerne
           drop_bits<16>(wide[index], cheap_noise(seed, static_cast<std::uint32_t>(index))));
     }
   }
+  if (op.int8_sum)
+    add_to_int8(workers,
+                {op.d_weight, op.int8_sum, static_cast<std::uint32_t>(op.rounding.child(-2).bits())});
 }
 
 }  // namespace halfbyte::cpu

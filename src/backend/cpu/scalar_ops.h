@@ -17,7 +17,6 @@ void run_scalar(Workers& workers, const FillNormal& op);
 void run_scalar(Workers& workers, const Convert& op);
 void run_scalar(Workers& workers, const UpdateFactors& op);
 void run_scalar(Workers& workers, const LeanUpdate& op);
-void run_scalar(Workers& workers, const AddToInt8& op);
 void run_scalar(Workers& workers, const WidenInt8& op);
 
 /// `SumSquares` of BF16 values.

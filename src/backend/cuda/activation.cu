@@ -144,7 +144,7 @@ __global__ void quantize_rows_kernel(const __grid_constant__ QuantizeRows op, co
 
 void enqueue(Context& context, const SwiGlu& op) {
   context.launch(op.gating.kind == Gating::Kind::kSilu ? swiglu_kernel : gating_kernel,
-                 row_grid(op.gate_up.rows, op.gate_up.cols / 2), op);
+                 shared_row_grid(context, op.gate_up.rows, op.gate_up.cols / 2), op);
 }
 
 void enqueue(Context& context, const SwiGluBackward& op) {
@@ -168,7 +168,7 @@ void enqueue(Context& context, const QuantizeRows& op) {
     amax = static_cast<float*>(context.scratch(sizeof(float)));
     find_amax(context, op.x, op.x.rows, amax);
   }
-  context.launch(quantize_rows_kernel, row_grid(op.x.rows, op.x.cols), op, amax);
+  context.launch(quantize_rows_kernel, shared_row_grid(context, op.x.rows, op.x.cols), op, amax);
 }
 
 }  // namespace halfbyte::cuda

@@ -121,6 +121,7 @@ void Context::prepare(const void* kernel) const {
 void Context::launch_untyped(const void* kernel, const Grid& grid, void** arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
   if (prepared_.insert(kernel).second) prepare(kernel);
+  follows_shrink_ = false;
   const bool starts_early = !std::exchange(holds_next_, false) && is_hopper();
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <unordered_set>
@@ -83,6 +84,18 @@ class Context {
   /// too: then they may be read ahead of their turn. Routing passes null.
   bool settle_offsets(const void* offsets) { return std::exchange(settled_offsets_, offsets) == offsets; }
 
+  /// Says that the latest kernel admits the next only once its own inputs are ready, and that it writes
+  /// nothing but an adapter's thin tensors. The product that they are for can then run beside it.
+  void mark_shrink() { follows_shrink_ = true; }
+  bool follows_shrink() const { return follows_shrink_; }
+
+  /// At least `shared_bytes`, and so many that no two such blocks share a processor. Blocks that start early
+  /// crowd on the first processors to come free, though they may be too few to fill the rest.
+  int to_be_alone(int shared_bytes) const {
+    return std::max(shared_bytes,
+                    is_hopper() ? static_cast<int>(properties_.sharedMemPerMultiprocessor / 2) : 0);
+  }
+
   /// A grid for a kernel that strides over `count` items, a thread at a time.
   Grid strided(Index count) const;
 
@@ -95,6 +108,7 @@ class Context {
   bool poison_;
   cudaStream_t stream_ = nullptr;
   bool holds_next_ = false;
+  bool follows_shrink_ = false;
   const void* settled_offsets_ = nullptr;
   Workspace scratch_;
   std::uint64_t epoch_ = 0;

@@ -10,27 +10,41 @@ namespace {
 
 constexpr int kWarps = 4;
 
-struct ForwardRule {
+/// For rules whose lines are values': their vectors are q and k, and a line has one input.
+struct ValueLines {
   static constexpr int kVectors = 2;
-  static constexpr bool kGoesBack = false;
   static constexpr bool kHasKeyLines = false;
+
+  struct Fetched {
+    DeltaKeys::Loaded keys;
+    Bf16 input;
+  };
+
+  HB_DEVICE static float2 stage(const DeltaShape& shape, const Fetched& fetched, float /*beta*/,
+                                float4 (&vectors)[kVectors]) {
+    const DeltaKeys keys(shape, fetched.keys);
+    vectors[0] = keys.q;
+    vectors[1] = keys.k;
+    return {bf16_to_float(fetched.input), 0};
+  }
+};
+
+struct ForwardRule : ValueLines {
+  static constexpr bool kGoesBack = false;
 
   HB_DEVICE const DeltaRule& forward() const { return op; }
 
-  HB_DEVICE float2 stage(int row, int head, int line, float /*beta*/, float4 (&vectors)[kVectors]) const {
-    const float v = load_value(op.qkv, row, 2 * op.shape.key_width() + head * op.shape.value_dim + line);
-    const DeltaKeys keys(op, row, DeltaKeys::key_head_of(op.shape, head));
-    vectors[0] = keys.q;
-    vectors[1] = keys.k;
-    return {v, 0};
+  HB_DEVICE Fetched fetch(int row, int head, int line) const {
+    return {DeltaKeys::load(op, row, DeltaKeys::key_head_of(op.shape, head)),
+            op.qkv.row<Bf16>(row)[2 * op.shape.key_width() + head * op.shape.value_dim + line]};
   }
 
-  HB_DEVICE static float2 step(Line& state, const Line (&vectors)[kVectors], float2 inputs, float beta,
-                               float decay) {
-    const float error = inputs.x - state.dot(vectors[1]) * decay;
+  HB_DEVICE static TwoValues step(Lines& state, const Line (&vectors)[kVectors], const TwoValues& inputs,
+                                  float beta, float decay) {
+    const float2 errors = inputs.first - state.dot(vectors[1]) * decay;
     state.scale(decay);
-    state.add(vectors[1], beta * error);
-    return {state.dot(vectors[0]), error};
+    state.add(vectors[1], errors * beta);
+    return {state.dot_terms(vectors[0]), Lines::as_terms(errors)};
   }
 
   HB_DEVICE void store(int row, int head, int line, float2 outputs) const {
@@ -53,28 +67,23 @@ struct Work {
   }
 };
 
-struct ValuesBack {
-  static constexpr int kVectors = 2;
+struct ValuesBack : ValueLines {
   static constexpr bool kGoesBack = true;
-  static constexpr bool kHasKeyLines = false;
 
   HB_DEVICE const DeltaRule& forward() const { return op.forward; }
 
-  HB_DEVICE float2 stage(int row, int head, int line, float /*beta*/, float4 (&vectors)[kVectors]) const {
-    const float d_y = load_value(op.d_y, row, head * op.forward.shape.value_dim + line);
-    const DeltaKeys keys(op.forward, row, DeltaKeys::key_head_of(op.forward.shape, head));
-    vectors[0] = keys.q;
-    vectors[1] = keys.k;
-    return {d_y, 0};
+  HB_DEVICE Fetched fetch(int row, int head, int line) const {
+    return {DeltaKeys::load(op.forward, row, DeltaKeys::key_head_of(op.forward.shape, head)),
+            op.d_y.row<Bf16>(row)[head * op.forward.shape.value_dim + line]};
   }
 
-  HB_DEVICE static float2 step(Line& d_state, const Line (&vectors)[kVectors], float2 inputs, float beta,
-                               float decay) {
-    d_state.add(vectors[0], inputs.x);
-    const float d_update = d_state.dot(vectors[1]);
-    d_state.add(vectors[1], -beta * d_update);
+  HB_DEVICE static TwoValues step(Lines& d_state, const Line (&vectors)[kVectors], const TwoValues& inputs,
+                                  float beta, float decay) {
+    d_state.add(vectors[0], inputs.first);
+    const float2 d_updates = d_state.dot(vectors[1]);
+    d_state.add(vectors[1], d_updates * -beta);
     d_state.scale(decay);
-    return {d_update, 0};
+    return {Lines::as_terms(d_updates), {}};
   }
 
   HB_DEVICE void store(int row, int head, int line, float2 outputs) const {
@@ -93,39 +102,63 @@ struct KeyRule {
 
   HB_DEVICE const DeltaRule& forward() const { return op.forward; }
 
-  HB_DEVICE float2 stage(int row, int head, int line, float beta, float4 (&vectors)[kVectors]) const {
+  struct Fetched {
+    float4 errors;
+    float4 d_update;
+    uint2 d_y;
+    DeltaKeys::Loaded keys;
+    Bf16 q;
+    Bf16 k;
+  };
+
+  HB_DEVICE Fetched fetch(int row, int head, int line) const {
     const DeltaRule& rule = op.forward;
     const int dim = rule.shape.value_dim;
-    vectors[0] = load_vector(op.d_y, row, head * dim, dim);
-    vectors[1] = load_vector(rule.errors, row, head * dim, dim) * beta;
-    vectors[2] = load_vector(op.work, row, head * dim, dim) * beta;
-    const DeltaKeys keys(rule, row, DeltaKeys::key_head_of(rule.shape, head));
-    return {load_value(rule.qkv, row, keys.q_column + line) * keys.q_factor,
-            load_value(rule.qkv, row, keys.k_column + line) * keys.k_factor};
+    const int key_head = DeltaKeys::key_head_of(rule.shape, head);
+    const Bf16* q = rule.qkv.row<Bf16>(row) + key_head * rule.shape.key_dim + line;
+    return {load_wide(rule.errors, row, head * dim, dim),
+            load_wide(op.work, row, head * dim, dim),
+            load_narrow(op.d_y, row, head * dim, dim),
+            DeltaKeys::load(rule, row, key_head),
+            *q,
+            q[rule.shape.key_width()]};
   }
 
-  /// Returns the line's element of d_q, and its part of d_k.
-  HB_DEVICE static float2 step(Line& line, const Line (&vectors)[kVectors], float2 inputs, float /*beta*/,
-                               float decay) {
+  HB_DEVICE static float2 stage(const DeltaShape& shape, const Fetched& fetched, float beta,
+                                float4 (&vectors)[kVectors]) {
+    vectors[0] = widen(fetched.d_y);
+    vectors[1] = fetched.errors * beta;
+    vectors[2] = fetched.d_update * beta;
+    const DeltaKeys keys(shape, fetched.keys);
+    return {bf16_to_float(fetched.q) * keys.q_factor, bf16_to_float(fetched.k) * keys.k_factor};
+  }
+
+  /// A line's outputs are its element of d_q, and its part of d_k.
+  HB_DEVICE static TwoValues step(Lines& lines, const Line (&vectors)[kVectors], const TwoValues& inputs,
+                                  float /*beta*/, float decay) {
     if constexpr (GoesBack) {
-      line.add(vectors[0], inputs.x);
-      const float d_k = line.dot(vectors[1]);
-      line.add(vectors[2], -inputs.y);
-      line.scale(decay);
-      return {0, d_k};
+      lines.add(vectors[0], inputs.first);
+      const float2 d_k = lines.dot_terms(vectors[1]);
+      lines.add(vectors[2], inputs.second * -1);
+      lines.scale(decay);
+      return {{}, d_k};
     } else {
-      line.scale(decay);
-      const float d_k = -line.dot(vectors[2]);
-      line.add(vectors[1], inputs.y);
-      return {line.dot(vectors[0]), d_k};
+      lines.scale(decay);
+      const float2 d_k = lines.dot_terms(vectors[2]) * -1;
+      lines.add(vectors[1], inputs.second);
+      return {lines.dot_terms(vectors[0]), d_k};
     }
   }
 
   HB_DEVICE void store(int row, int head, int line, float2 outputs) const {
     float* work = op.work.row<float>(row) + line;
-    float& d_k = work[Work::d_k(op.forward.shape, head)];
-    d_k = GoesBack ? outputs.y : d_k + outputs.y;
-    if constexpr (!GoesBack) work[Work::d_q(op.forward.shape, head)] = outputs.x;
+    float* d_k = work + Work::d_k(op.forward.shape, head);
+    if constexpr (GoesBack) {
+      *d_k = outputs.y;
+    } else {
+      atomicAdd(d_k, outputs.y);  // It has one writer, which this spares a wait for the load.
+      work[Work::d_q(op.forward.shape, head)] = outputs.x;
+    }
   }
 
   DeltaRuleBackward op;
@@ -140,19 +173,19 @@ __global__ void gather_kernel(const __grid_constant__ DeltaRuleBackward op) {
   const Index row = blockIdx.x;
   const int key_head = blockIdx.y * kWarps + warp_index();
   if (key_head >= shape.key_heads) return;
-  const DeltaKeys keys(rule, row, key_head);
+  const DeltaKeys keys(shape, DeltaKeys::load(rule, row, key_head));
   const int group = shape.value_heads / shape.key_heads;
   float4 d_q{};
   float4 d_k{};
   for (int head = key_head * group; head < (key_head + 1) * group; ++head) {
     const int column = head * shape.value_dim;
-    const float beta = DeltaGates(rule, row, head).beta;
-    const float4 d_v = load_vector(op.work, row, column, shape.value_dim) * beta;
-    const float4 own_d_q = load_vector(op.work, row, Work::d_q(shape, head), shape.key_dim);
-    const float4 v = load_vector(rule.qkv, row, 2 * shape.key_width() + column, shape.value_dim);
+    const float beta = sigmoid(DeltaGates::load(rule, row, head).x);
+    const float4 d_v = load_wide(op.work, row, column, shape.value_dim) * beta;
+    const float4 own_d_q = load_wide(op.work, row, Work::d_q(shape, head), shape.key_dim);
+    const float4 v = widen(load_narrow(rule.qkv, row, 2 * shape.key_width() + column, shape.value_dim));
     d_q = fma4(own_d_q, 1, d_q);
-    d_k = fma4(load_vector(op.work, row, Work::d_k(shape, head), shape.key_dim), 1, d_k);
-    const float d_b = dot_in_warp(d_v, load_vector(rule.errors, row, column, shape.value_dim)) * (1 - beta);
+    d_k = fma4(load_wide(op.work, row, Work::d_k(shape, head), shape.key_dim), 1, d_k);
+    const float d_b = dot_in_warp(d_v, load_wide(rule.errors, row, column, shape.value_dim)) * (1 - beta);
     const float term = dot_in_warp(keys.q, own_d_q) - dot_in_warp(v, d_v);
     store_vector(op.d_qkv, row, 2 * shape.key_width() + column, shape.value_dim, d_v);
     if (lane_index() == 0) {
@@ -162,8 +195,9 @@ __global__ void gather_kernel(const __grid_constant__ DeltaRuleBackward op) {
   }
   d_q = fma4(keys.q, -dot_in_warp(d_q, keys.q) * static_cast<float>(shape.key_dim), d_q);
   d_k = fma4(keys.k, -dot_in_warp(d_k, keys.k), d_k);
-  store_vector(op.d_qkv, row, keys.q_column, shape.key_dim, d_q * keys.q_factor);
-  store_vector(op.d_qkv, row, keys.k_column, shape.key_dim, d_k * keys.k_factor);
+  store_vector(op.d_qkv, row, key_head * shape.key_dim, shape.key_dim, d_q * keys.q_factor);
+  store_vector(op.d_qkv, row, shape.key_width() + key_head * shape.key_dim, shape.key_dim,
+               d_k * keys.k_factor);
 }
 
 /// Sums the decay's terms from each row to the end of its family. A warp for each head of each span, which
@@ -189,7 +223,7 @@ __global__ void decay_kernel(const __grid_constant__ DeltaRuleBackward op, const
     const double sum = later + warp_prefix(row >= span.first_row ? term(row) : 0.0);
     later = __shfl_sync(kAllLanes, sum, kWarp - 1);
     if (row >= span.first_row) {
-      const DeltaGates gates(op.forward, row, head);
+      const DeltaGates gates(op.forward, DeltaGates::load(op.forward, row, head), head);
       const float d_step = -static_cast<float>(sum) * gates.rate * sigmoid(gates.step);
       store_value(op.d_gates, row, shape.value_heads + head, d_step);
       d_log_rate += static_cast<float>(sum) * gates.log_decay;
@@ -205,13 +239,13 @@ __global__ void decay_kernel(const __grid_constant__ DeltaRuleBackward op, const
 
 }  // namespace
 
-void enqueue(Context& context, const DeltaRule& op) { scan(context, ForwardRule{op}, op); }
+void enqueue(Context& context, const DeltaRule& op) { scan(context, ForwardRule{{}, op}, op); }
 
 void enqueue(Context& context, const DeltaRuleBackward& op) {
   const AttentionSchedule& schedule = schedule_of(op.forward.batch);
   const Index heads = op.forward.shape.value_heads;
   const Index spans = std::ssize(schedule.spans);
-  scan(context, ValuesBack{op}, op.forward);
+  scan(context, ValuesBack{{}, op}, op.forward);
   scan(context, KeyRule<true>{op}, op.forward);
   scan(context, KeyRule<false>{op}, op.forward);
   context.launch(gather_kernel,

@@ -25,18 +25,6 @@ __global__ void lean_update_kernel(const __grid_constant__ LeanUpdate op) {
   }
 }
 
-__global__ void add_to_int8_kernel(const __grid_constant__ AddToInt8 op) {
-  await_inputs();
-  const Index fours = op.increment.size() / 4;
-  for (Index index = thread_in_grid(); index < round_up(fours, kWarp); index += threads_in_grid()) {
-    const Four<float> sums = index < fours ? op.add(index) : Four<float>{};
-    const std::uint32_t largest = warp_reduce<Int8Gradient::kFoursInBlock>(
-        AddToInt8::largest_bits(sums), [](std::uint32_t a, std::uint32_t b) { return max(a, b); });
-    __syncwarp();  // The block's old scale has been read.
-    if (index < fours) op.keep(index, sums, largest);
-  }
-}
-
 __global__ void widen_int8_kernel(const __grid_constant__ WidenInt8 op) {
   await_inputs();
   for (Index index = thread_in_grid(); index < op.y.size() / 4; index += threads_in_grid()) op.widen(index);
@@ -105,10 +93,6 @@ void enqueue(Context& context, const Convert& op) {
 
 void enqueue(Context& context, const LeanUpdate& op) {
   context.launch(lean_update_kernel, context.strided(op.gradient.size() / 4), op);
-}
-
-void enqueue(Context& context, const AddToInt8& op) {
-  context.launch(add_to_int8_kernel, context.strided(op.increment.size() / 4), op);
 }
 
 void enqueue(Context& context, const WidenInt8& op) {

@@ -45,19 +45,18 @@ struct Normalizer {
 
 HB_DEVICE Normalizer over_all(const float* logits, int experts) {
   float peak = -INFINITY;
+#pragma unroll 4
   for (int expert = lane_index(); expert < experts; expert += kWarp) peak = fmaxf(peak, logits[expert]);
   peak = warp_reduce(peak, Max{});
   float total = 0;
+#pragma unroll 4
   for (int expert = lane_index(); expert < experts; expert += kWarp) total += exp_fast(logits[expert] - peak);
   return {peak, warp_reduce(total, Add{})};
 }
 
-/// A warp for each token.
+/// By one warp. Lane s returns the expert of slot s.
 template <int PerLane>
-__global__ void choose_kernel(const __grid_constant__ Route op) {
-  await_inputs();
-  const Index token = thread_in_grid() / kWarp;
-  if (token >= op.logits.rows) return;
+HB_DEVICE int route_token(const Route& op, Index token) {
   const float* logits = op.logits.row<float>(token);
   const int top_k = static_cast<int>(op.chosen.cols);
   const bool has_slot = lane_index() < top_k;
@@ -72,11 +71,52 @@ __global__ void choose_kernel(const __grid_constant__ Route op) {
   } else {
     normalizer = over_all(logits, op.experts);
   }
-  if (!has_slot) return;
+  if (!has_slot) return expert;
   op.chosen.row<int>(token)[lane_index()] = expert;
   op.weights.row<float>(token)[lane_index()] = normalizer.probability(logit);
   if (op.shared_weight && lane_index() == 0)
     *op.shared_weight.row<float>(token) = sigmoid(logits[op.experts]);
+  return expert;
+}
+
+template <int PerLane>
+__global__ void choose_kernel(const __grid_constant__ Route op) {
+  await_inputs();
+  if (const Index token = thread_in_grid() / kWarp; token < op.logits.rows) route_token<PerLane>(op, token);
+}
+
+/// One block both chooses and sorts, for as many tokens as a word has bits. None takes an expert twice.
+template <int PerLane>
+__global__ void __launch_bounds__(kWarp* kWarp) route_few_kernel(const __grid_constant__ Route op) {
+  __shared__ unsigned tokens_of[PerLane * kWarp];
+  __shared__ int offsets[PerLane * kWarp];
+  for (int expert = threadIdx.x; expert < PerLane * kWarp; expert += blockDim.x) tokens_of[expert] = 0;
+  __syncthreads();
+  await_inputs();
+  const int token = warp_index();
+  const bool has_slot = lane_index() < op.chosen.cols;
+  const int own = route_token<PerLane>(op, token);
+  if (has_slot) atomicOr(&tokens_of[own], 1U << token);
+  __syncthreads();
+  if (token == 0) {
+    const int first = lane_index() * PerLane;
+    int rows = 0;
+    HB_UNROLL
+    for (int index = 0; index < PerLane; ++index) rows += __popc(tokens_of[first + index]);
+    rows = warp_prefix(rows) - rows;
+    HB_UNROLL
+    for (int expert = first; expert < first + PerLane; ++expert) {
+      offsets[expert] = rows;
+      rows += __popc(tokens_of[expert]);
+      if (expert < op.experts) op.dispatch.offsets.row<int>()[expert + 1] = rows;
+    }
+    *op.dispatch.offsets.row<int>() = 0;
+  }
+  __syncthreads();
+  if (!has_slot) return;
+  const int row = offsets[own] + __popc(tokens_of[own] & ((1U << token) - 1));
+  op.dispatch.tokens.row<int>()[row] = token;
+  op.dispatch.positions.row<int>(token)[lane_index()] = row;
 }
 
 /// A block for each expert. Its warps take consecutive runs of the choices, which keeps the sort stable.
@@ -152,9 +192,14 @@ Grid warp_for_each(Index tokens) {
 
 void enqueue(Context& context, const Route& op) {
   context.settle_offsets(nullptr);
+  if (op.logits.rows > 0 && op.logits.rows <= kWarp && !op.forced) {
+    return context.launch(
+        op.experts <= 4 * kWarp ? route_few_kernel<4> : route_few_kernel<kMaxExperts / kWarp>,
+        {1, static_cast<int>(op.logits.rows) * kWarp}, op);
+  }
   context.launch(op.experts <= 4 * kWarp ? choose_kernel<4> : choose_kernel<kMaxExperts / kWarp>,
                  warp_for_each(op.logits.rows), op);
-  context.launch(sort_kernel, {static_cast<unsigned>(op.experts), op.chosen.size() <= 2048 ? 256 : 1024}, op);
+  context.launch(sort_kernel, {static_cast<unsigned>(op.experts), op.chosen.size() <= 512 ? 256 : 1024}, op);
 }
 
 void enqueue(Context& context, const RouteBackward& op) {

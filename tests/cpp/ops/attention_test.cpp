@@ -187,6 +187,23 @@ TEST_P(AttentionTest, DecodeHasThePrefillBits) {
   }
 }
 
+/// A GPU has another kernel for so many narrow heads.
+TEST_P(AttentionTest, ALargeDecodeStepHasThePrefillBits) {
+  constexpr int kLength = 300;
+  const AttentionShape shape{8, 8, 64};
+  const Values sequence = random_qkv(kLength, shape, 1);
+  const Indices pages = permutation(ceil_div(kLength, kPageTokens), 2);
+  AttentionCase batch(device(), shape, DType::kBf16, kLength);
+  batch.add_paged(sequence, 0, kLength, pages);
+  const Values prefill = batch.run();
+  Indices positions;
+  for (int position = 0; position < kLength; position += 3) {
+    positions.push_back(position);
+    batch.add_paged(sequence, position, 1, pages);
+  }
+  expect_same_bits("decode", batch.run(), prefill.gather(positions));
+}
+
 TEST_P(AttentionTest, ParentSpansChangeNoBit) {
   const AttentionShape shape{3, 1, 32};
   const Values sequence = random_qkv(200, shape, 1);

@@ -208,7 +208,7 @@ TEST_P(ExpertsTest, SwiGluAndItsBackward) {
 TEST_P(ExpertsTest, SwiGluQuantizesItsRoundedResult) {
   for (const Quantizer& quantizer :
        {Quantizer{}, {.four_over_six = {.enabled = false}}, {.format = Format::kMxfp8}}) {
-    for (const auto& [rows, width] : {std::pair{1, 32}, {300, 64}, {9, 768}, {2, 1536}}) {
+    for (const auto& [rows, width] : {std::pair{1, 32}, {300, 64}, {9, 768}, {2, 1536}, {3, 8224}}) {
       SwiGlu op{device().activation(DType::kBf16, uneven(rows, Index{2} * width, 1)),
                 device().activation(DType::kBf16, rows, width),
                 device().quantized_rows(quantizer, rows, width)};

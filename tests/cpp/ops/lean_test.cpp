@@ -30,18 +30,36 @@ class LeanParameter {
       gradients_ = Gradients(device, {&parameter, 1}, {.leanness = lean});
       gradients_.int8_sums[0].factors = state_->factors;
       wide_ = device.take("wide", DType::kF32, parameter.experts * parameter.rows, parameter.cols);
+      increment_ = device.take("increment", DType::kBf16, wide_.rows, wide_.cols);
+      identities_ = device.take_rows("identities", DType::kBf16, wide_.rows, parameter.rows);
+      offsets_ = device.take("offsets", DType::kI32, parameter.experts + 1, 1);
     };
     Arena::build_pair(backend, device_, host_, layout, "a test", "");
     backend.zero(device_.data(), device_.bytes());
     upload<float>(backend, wide_.data, start);
     backend.run(Convert{{wide_}, state().master});
+    const std::uint16_t one = float_to_bf16(1);
+    for (Index row = 0; row < wide_.rows; ++row)
+      backend.upload(identities_.row<std::uint16_t>(row) + row % parameter.rows, &one, sizeof one);
+    std::vector<std::int32_t> offsets;
+    for (Index row = 0; row <= wide_.rows; row += parameter.rows)
+      offsets.push_back(static_cast<std::int32_t>(row));
+    upload<std::int32_t>(backend, offsets_.data, offsets);
   }
 
   void set_gradient(std::span<const float> gradient) { upload(backend_, wide_.data, gradient); }
 
+  /// Each expert's d_y is an identity matrix, so its input is its increment.
   void add_to_int8(std::uint32_t seed) {
-    backend_.run(Convert{{wide_}, {gradient()}});
-    backend_.run(AddToInt8{gradient(), int8_sum(), seed});
+    backend_.zero(gradient().data, gradient().bytes());
+    backend_.run(Convert{{wide_}, {increment_}});
+    backend_.run(LinearBackward{.d_y = identities_,
+                                .x = increment_,
+                                .offsets = offsets_,
+                                .weight = {Format::kBf16, offsets_.rows - 1, identities_.cols, wide_.cols},
+                                .d_weight = gradient(),
+                                .rounding = RandomKey(seed),
+                                .int8_sum = int8_sum()});
   }
 
   void step(int number) {
@@ -82,6 +100,9 @@ class LeanParameter {
   std::optional<ParameterState> state_;
   Gradients gradients_;
   Tensor wide_;
+  Tensor increment_;
+  Tensor identities_;
+  Tensor offsets_;
 };
 
 Parameter experts_of(Index experts, Index rows, Index cols) {
@@ -197,6 +218,35 @@ TEST_P(LeanTest, AHundredInt8AdditionsKeepSmallColumns) {
   RecordProperty("cosine", concat(cosine_after(1), " with factors, ", cosine_after(0), " without"));
   EXPECT_GT(cosine_after(1), 0.98);
   EXPECT_LT(cosine_after(0), 0.9);
+}
+
+/// The shape leaves a GPU's last tiles partly empty, in both directions.
+TEST_P(LeanTest, Int8AdditionsAreUnbiasedInEveryElementAndKeepANan) {
+  constexpr int kAdditions = 64;
+  const Parameter parameter = experts_of(2, 136, 288);
+  std::vector<float> increment(parameter.size());
+  LeanParameter trained(backend(), parameter, kOptions[5], increment);
+  for (std::size_t i = 0; i < increment.size(); ++i)
+    increment[i] = round_to_bf16(RandomKey(1).child(i).normal() * static_cast<float>(1 + i % 3));
+  trained.set_gradient(increment);
+  trained.step(1);
+  const auto total = [&] {
+    backend().run(WidenInt8{trained.int8_sum(), trained.gradient()});
+    return trained.read({trained.gradient()});
+  };
+  for (std::uint32_t number = 0; number < kAdditions; ++number) trained.add_to_int8(number);
+  const std::vector<float> sum = total();
+  double bias = 0;
+  for (std::size_t i = 0; i < sum.size(); ++i) {
+    ASSERT_NEAR(sum[i] / kAdditions, increment[i], 0.6) << i;
+    bias += (sum[i] / kAdditions - increment[i]) / static_cast<double>(sum.size());
+  }
+  EXPECT_NEAR(bias, 0, 0.002);
+
+  increment.back() = NAN;
+  trained.set_gradient(increment);
+  trained.add_to_int8(kAdditions);
+  EXPECT_TRUE(std::isnan(total().back()));
 }
 
 class NarrowGradientTest : public DeviceTest {};

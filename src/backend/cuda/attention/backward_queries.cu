@@ -23,6 +23,26 @@ HB_DEVICE void find_dots(float (&dots)[2], const Fragment (&y)[Steps], const Fra
   }
 }
 
+/// Registers have no room for a wide head's d_y, which waits in a tile of shared memory behind the ring.
+template <typename T>
+constexpr bool kParksOutputGradients = T::kDim > kNarrowHeadDim;
+template <typename T>
+constexpr int kParkedOffset = round_up(T::kSharedBytes, 1024);
+
+template <typename T>
+HB_DEVICE void park(const Fragment (&rows)[T::kSteps]) {
+  static_assert(T::kGroups == 1);
+  HB_UNROLL
+  for (int index = 0; index < 4 * T::kSteps; ++index) {
+    const int eight = index / 2;
+    at<std::uint32_t>(shared_base() + kParkedOffset<T> + eight / 8 * kSquareBytes +
+                      piece_offset(OwnQueries::local(index % 2), eight % 8) + lane_index() % 4 * 4) =
+        rows[index / 4][index % 4];
+  }
+  if constexpr (T::kHopper) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  sync_group<1>(0);
+}
+
 template <typename T>
 HB_DEVICE void consume(const AttentionBackward& op, const QueryWork& work, int kv_head, float* all_dots) {
   using Core = typename T::Core;
@@ -35,6 +55,7 @@ HB_DEVICE void consume(const AttentionBackward& op, const QueryWork& work, int k
   own.load(d_y, op.d_y, shape.head_dim);
   own.load(queries, forward.y, shape.head_dim);
   find_dots(dots, queries, d_y);
+  if constexpr (kParksOutputGradients<T>) park<T>(d_y);
   own.load(queries, forward.queries, shape.head_dim);
   const float log_sums[] = {*own.queries[0].in<float>(forward.log_sum, 1),
                             *own.queries[1].in<float>(forward.log_sum, 1)};
@@ -52,8 +73,14 @@ HB_DEVICE void consume(const AttentionBackward& op, const QueryWork& work, int k
     HB_UNROLL
     for (int step = 0; step < T::kSteps; ++step) Core::add(scores, queries[step], T::along_head(keys, step));
     HB_UNROLL
-    for (int step = 0; step < T::kSteps; ++step)
-      Core::add(d_weights, d_y[step], T::along_head(keys + T::kTileBytes, step));
+    for (int step = 0; step < T::kSteps; ++step) {
+      const auto values = T::along_head(keys + T::kTileBytes, step);
+      if constexpr (kParksOutputGradients<T>) {
+        Core::add(d_weights, T::along_head(shared_base() + kParkedOffset<T>, step), values);
+      } else {
+        Core::add(d_weights, d_y[step], values);
+      }
+    }
     Core::commit();
     Core::wait();
     Core::settle(scores);
@@ -121,10 +148,10 @@ template <bool Hopper, int Dim, bool IsGeneral>
 void launch(Context& context, const AttentionBackward& op, float* dots) {
   using T = KeyStream<Hopper, Dim, sequence_groups(Hopper, Dim), IsGeneral>;
   const std::span<const QueryWork> works = schedule_of(op.forward.batch).prefill;
-  context.launch(
-      query_gradient_kernel<T>,
-      {dim3(works.size() * op.forward.batch.shape.kv_heads, T::kSlices), T::kThreads, T::kSharedBytes}, op,
-      works.data(), dots);
+  context.launch(query_gradient_kernel<T>,
+                 {dim3(works.size() * op.forward.batch.shape.kv_heads, T::kSlices), T::kThreads,
+                  kParksOutputGradients<T> ? kParkedOffset<T> + T::kTileBytes : T::kSharedBytes},
+                 op, works.data(), dots);
 }
 
 }  // namespace

@@ -156,47 +156,68 @@ __global__ void __launch_bounds__(T::kThreads, T::kHopper ? kDecodeResidents<T> 
   }
 }
 
-/// A warp for each query of each decode row, and for each slice of a wide head.
-template <bool IsGeneral>
-__global__ void merge_kernel(const __grid_constant__ Attention op, SegmentStore store) {
+constexpr int kMergeWarps = 4;
+
+/// A warp for each query of each decode row, and for each slice of its head: `Cols` columns to a lane. All of
+/// a round's loads are in flight at once, so fewer columns leave room for more segments. Without the
+/// launch bounds, the assembler would save registers by moving each load down to its use.
+template <bool IsGeneral, int Cols>
+__global__ void __launch_bounds__(kMergeWarps* kWarp, Cols == 2 ? 4 : 6)
+    merge_kernel(const __grid_constant__ Attention op, SegmentStore store) {
+  constexpr int kRound = Cols == 2 ? 18 : 8;
+  struct alignas(4 * Cols) Values {
+    float of[Cols];
+  };
   const AttentionShape& shape = op.batch.shape;
   const int index = static_cast<int>(thread_in_grid() / kWarp);
   const Query query({shape.heads, 1, shape.head_dim}, 0,
                     min(index, static_cast<int>(op.y.rows) * shape.heads - 1));
   const int segments = store.first_segment[query.row + 1] - store.first_segment[query.row];
   const float* result = store.find(shape, query, 0);
-  const int col = 4 * lane_index() + (IsGeneral ? blockIdx.y * kNarrowHeadDim : 0);
+  const int stride = shape.heads * AttentionSchedule::segment_floats(shape);
+  const int col = Cols * (blockIdx.y * kWarp + lane_index());
   const int first_segment =
       IsGeneral ? shape.first_seen(*op.batch.positions.row<int>(query.row)) / kSegment : 0;
   await_inputs();
   if (index >= op.y.rows * shape.heads || segments == 0 || col >= shape.head_dim) return;
   Softmax whole = IsGeneral ? first_softmax(op, query) : Softmax{};
-  float4 sums = {};
-  // All of a round's loads are in flight at once.
-  constexpr int kRound = 8;
+  float sums[Cols] = {};
 #pragma unroll 1
   for (int first = first_segment; first < segments; first += kRound) {
-    float4 own[kRound];
+    Values own[kRound];
     float2 softmax[kRound];
     HB_UNROLL
     for (int index = 0; index < kRound; ++index) {
-      const float* at =
-          result + min(first + index, segments - 1) * shape.heads * AttentionSchedule::segment_floats(shape);
-      own[index] = *reinterpret_cast<const float4*>(at + col);
+      const float* at = result + min(first + index, segments - 1) * stride;
+      own[index] = *reinterpret_cast<const Values*>(at + col);
       softmax[index] = *reinterpret_cast<const float2*>(at + shape.head_dim);
     }
     HB_UNROLL
     for (int index = 0; index < kRound; ++index) {
-      if (first + index >= segments) break;
-      const Merge merge(whole, {softmax[index].x, softmax[index].y});
-      sums = {merge(sums.x, own[index].x), merge(sums.y, own[index].y), merge(sums.z, own[index].z),
-              merge(sums.w, own[index].w)};
+      const bool exists = first + index < segments;
+      Softmax merged = whole;
+      const Merge merge(merged, {softmax[index].x, softmax[index].y});
+      whole = exists ? merged : whole;
+      HB_UNROLL
+      for (int i = 0; i < Cols; ++i) sums[i] = exists ? merge(sums[i], own[index].of[i]) : sums[i];
     }
   }
   const float inverse = 1.0F / whole.total;
-  store_output(op, query, col, sums.x * inverse, sums.y * inverse);
-  store_output(op, query, col + 2, sums.z * inverse, sums.w * inverse);
+  with_output(op, query, [&](auto* row) {
+    HB_UNROLL
+    for (int i = 0; i < Cols; i += 2) store_pair(row + col + i, sums[i] * inverse, sums[i + 1] * inverse);
+  });
   if (col == 0) store_log_sum(op, query, whole);
+}
+
+template <int Cols>
+void merge_segments(Context& context, const Attention& op, const SegmentStore& store) {
+  const AttentionShape& shape = op.batch.shape;
+  context.launch(
+      is_general(op) ? merge_kernel<true, Cols> : merge_kernel<false, Cols>,
+      {dim3(ceil_div(op.y.rows * shape.heads, kMergeWarps), ceil_div(shape.head_dim, Cols * kWarp)),
+       kMergeWarps * kWarp},
+      op, store);
 }
 
 template <bool Hopper, int Dim, bool IsGeneral>
@@ -207,7 +228,7 @@ void launch(Context& context, const Attention& op, const SegmentStore& store) {
                  {dim3(schedule.prefill.size() * op.batch.shape.kv_heads, Prefill::kSlices),
                   Prefill::kThreads, Prefill::kSharedBytes},
                  op, schedule.directory, schedule.prefill.data());
-  if (schedule.segments == 0) return;
+  if (schedule.segments == 0 || decode_by_warps(context, op, store)) return;
   using Decode = KeyStream<Hopper, Dim, 1, IsGeneral>;
   context.launch(decode_kernel<Decode>,
                  {static_cast<unsigned>((Hopper ? kDecodeResidents<Decode> : 2) * context.processors()),
@@ -218,7 +239,6 @@ void launch(Context& context, const Attention& op, const SegmentStore& store) {
 }  // namespace
 
 void enqueue(Context& context, const Attention& op) {
-  constexpr int kMergeWarps = 4;
   const AttentionShape& shape = op.batch.shape;
   const AttentionSchedule& schedule = schedule_of(op.batch);
   const SegmentStore store{schedule.first_segment,
@@ -233,11 +253,8 @@ void enqueue(Context& context, const Attention& op) {
     });
   }
   if (schedule.segments == 0) return;
-  context.launch(
-      is_general(op) ? merge_kernel<true> : merge_kernel<false>,
-      {dim3(ceil_div(op.y.rows * shape.heads, kMergeWarps), ceil_div(shape.head_dim, kNarrowHeadDim)),
-       kMergeWarps * kWarp},
-      op, store);
+  constexpr Index kFewOutputs = Index{1} << 17;
+  op.y.size() <= kFewOutputs ? merge_segments<2>(context, op, store) : merge_segments<4>(context, op, store);
 }
 
 }  // namespace halfbyte::cuda

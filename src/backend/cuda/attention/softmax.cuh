@@ -34,13 +34,10 @@ struct Merge {
   float later;
 };
 
-HB_DEVICE void store_output(const Attention& op, const Query& query, int col, float a, float b) {
+/// Calls `f(row)` with the place of a query's output, in y's own type.
+HB_DEVICE void with_output(const Attention& op, const Query& query, auto f) {
   const int width = op.batch.shape.head_dim;
-  if (op.y.dtype == DType::kF32) {
-    store_pair(query.in<float>(op.y, width) + col, a, b);
-  } else {
-    store_pair(query.in<Bf16>(op.y, width) + col, a, b);
-  }
+  op.y.dtype == DType::kF32 ? f(query.in<float>(op.y, width)) : f(query.in<Bf16>(op.y, width));
 }
 
 HB_DEVICE void store_log_sum(const Attention& op, const Query& query, const Softmax& softmax) {
@@ -115,8 +112,11 @@ struct Weighted {
     for (int half = 0; half < 2; ++half) {
       if (!own.is_real[half]) continue;
       const float inverse = 1.0F / rows[half].total;
-      for_pairs<IsInterleaved>(half, op.batch.shape.head_dim - first_column, [&](int col, float a, float b) {
-        store_output(op, own.queries[half], first_column + col, a * inverse, b * inverse);
+      with_output(op, own.queries[half], [&](auto* row) {
+        for_pairs<IsInterleaved>(half, op.batch.shape.head_dim - first_column,
+                                 [&](int col, float a, float b) {
+                                   store_pair(row + first_column + col, a * inverse, b * inverse);
+                                 });
       });
       if (lane_index() % 4 == 0) store_log_sum(op, own.queries[half], rows[half]);
     }
@@ -140,5 +140,7 @@ struct Weighted {
 
 /// The prefill's outputs, and the decode rows' segments, from a cache of INT8 codes.
 void attend_to_int8(Context& context, const Attention& op, const SegmentStore& store);
+/// The decode rows' segments from a cache in BF16, if that kernel suits them; it returns whether it did.
+bool decode_by_warps(Context& context, const Attention& op, const SegmentStore& store);
 
 }  // namespace halfbyte::cuda

@@ -71,8 +71,8 @@ struct HeadTiling {
   static constexpr int kTileBytes = Dim / kPanelCols * kSquareBytes;  ///< 64 keys, values or queries.
   static constexpr int kGroups = Groups;
   static constexpr int kConsumers = Groups * kGroupThreads;
-  /// Hopper has several blocks of one group to a processor. Elsewhere one is alone, and needs more producers.
-  static constexpr int kProducers = IsHopper && Groups == 1 ? kWarp : kGroupThreads;
+  /// Hopper has several narrow blocks of one group to a processor. One that is alone needs more producers.
+  static constexpr int kProducers = IsHopper && Groups == 1 && Dim <= kNarrowHeadDim ? kWarp : kGroupThreads;
   static constexpr int kThreads = kConsumers + kProducers;
 
   HB_DEVICE static int first_column() { return kSlices == 1 ? 0 : static_cast<int>(blockIdx.y) * kSliceDim; }
@@ -90,9 +90,8 @@ struct HeadTiling {
     HB_UNROLL
     for (int square = 0; square < Dim / kPanelCols; ++square) {
       const int col = square * kPanelCols + 8 * piece;
-      const bool is_inside = col < head_dim;
-      copy_16(tile + square * kSquareBytes + piece_offset(row, piece), from + (is_inside ? col : 0),
-              is_real && is_inside ? 16 : 0);
+      copy_or_zero_16(tile + square * kSquareBytes + piece_offset(row, piece), from + col,
+                      is_real && col < head_dim);
     }
   }
 
@@ -114,6 +113,22 @@ struct HeadTiling {
     }
   }
 };
+
+/// The usual tile of keys or values, in consecutive slots. Its rows from `count` on are zeros.
+template <int Dim, int Threads>
+HB_DEVICE void load_run(Shared tile, const Bf16* from, int count) {
+  const int thread = threadIdx.x % Threads;
+  HB_UNROLL
+  for (int first = 0; first < kKeyTile; first += Threads / 8) {
+    HB_UNROLL
+    for (int square = 0; square < Dim / kPanelCols; ++square) {
+      copy_or_zero_16(tile + square * kSquareBytes + first / 8 * 8 * kPanelRowBytes +
+                          piece_offset(first % 8 + thread / 8, thread % 8),
+                      from + (thread / 8 * Dim + thread % 8 * 8) + first * Dim + square * kPanelCols,
+                      first < count - thread / 8);
+    }
+  }
+}
 
 /// For kernels that hold queries and stream keys and values by them. A stage is a tile of each.
 template <bool Hopper, int Dim, int Groups, bool IsGeneral>
@@ -141,9 +156,10 @@ struct KeyStream : HeadTiling<Hopper, Dim, Groups, IsGeneral> {
       const int late_slot = span.page_table >= 0 ? early_slot : span.first_row + first - span.start;
       const Shared stage = ring.acquire();
       const bool is_one_run = early_slot == late_slot || first + kKeyTile <= span.start;
-      if (is_one_run && first + kKeyTile <= work.end_key && kv.head_dim == Dim) {
-        load_run(stage, keys + Index{early_slot} * Dim);
-        load_run(stage + Base::kTileBytes, values + Index{early_slot} * Dim);
+      if (is_one_run && kv.head_dim == Dim) {
+        load_run<Dim, Base::kProducers>(stage, keys + Index{early_slot} * Dim, work.end_key - first);
+        load_run<Dim, Base::kProducers>(stage + Base::kTileBytes, values + Index{early_slot} * Dim,
+                                        work.end_key - first);
       } else {
         Base::for_own_rows([&](int row) {
           const bool is_real = first + row < work.end_key;
@@ -154,20 +170,6 @@ struct KeyStream : HeadTiling<Hopper, Dim, Groups, IsGeneral> {
         });
       }
       ring.publish();
-    }
-  }
-
-  /// The usual tile: whole, and in consecutive slots.
-  HB_DEVICE static void load_run(Shared tile, const Bf16* from) {
-    const int thread = threadIdx.x % Base::kProducers;
-    HB_UNROLL
-    for (int first = 0; first < kKeyTile; first += Base::kProducers / 8) {
-      HB_UNROLL
-      for (int square = 0; square < Dim / kPanelCols; ++square) {
-        copy_16(tile + square * kSquareBytes + first / 8 * 8 * kPanelRowBytes +
-                    piece_offset(first % 8 + thread / 8, thread % 8),
-                from + (thread / 8 * Dim + thread % 8 * 8) + first * Dim + square * kPanelCols);
-      }
     }
   }
 };

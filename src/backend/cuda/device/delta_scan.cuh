@@ -1,132 +1,53 @@
 #pragma once
 
-// The scan under the delta rule, forward and backward. A head's state is a square of independent lines, each
-// of up to 128 values. Eight lanes hold two lines in registers, and a block 32 lines of one head of one span.
-// Its warps stage 16 tokens' inputs in shared memory, all of its threads step through those, and the warps
-// then store the outputs. No sum crosses tokens but through the state, so the tiles change no bit.
+// The scan under the delta rule, forward and backward. A block has 32 lines of one head of one span. Four
+// warps stage a tile of tokens' inputs in shared memory, four step through those, and the first four then
+// store the outputs. For long spans they are different warps, a tile apart. No sum crosses tokens but through
+// the state, so the tiles change no bit.
 
 #include <algorithm>
 
 #include "backend/cuda/context.h"
+#include "backend/cuda/device/delta_lines.cuh"
+#include "backend/cuda/device/ring.cuh"
 #include "backend/cuda/device/spans.cuh"
 
 namespace halfbyte::cuda {
 
-inline constexpr int kLineLanes = 8;
 inline constexpr int kScanThreads = 128;
-inline constexpr int kOwnLines = 2;
-inline constexpr int kScanTile = 16;
+inline constexpr int kScanWarps = kScanThreads / kWarp;
 static_assert(kScanThreads / kLineLanes * kOwnLines == kWarp && 4 * kWarp == gpu::kNarrowHeadDim);
 
-HB_DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
-HB_DEVICE float4 fma4(float4 a, float b, float4 c) {
-  return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
-}
-HB_DEVICE float dot4(float4 a, float4 b) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, a.x * b.x))); }
-
-/// A warp holds a head's vector four values to a lane, with zeros beyond its `length`.
-HB_DEVICE float4 load_vector(const Tensor& x, Index row, int first, int length) {
-  const int col = first + 4 * lane_index();
-  if (4 * lane_index() >= length) return {};
-  if (x.dtype == DType::kF32) return *reinterpret_cast<const float4*>(x.row<float>(row) + col);
-  const uint2 pairs = *reinterpret_cast<const uint2*>(x.row<Bf16>(row) + col);
-  return {low_of(pairs.x), high_of(pairs.x), low_of(pairs.y), high_of(pairs.y)};
-}
-
-HB_DEVICE void store_vector(const Tensor& y, Index row, int first, int length, float4 values) {
-  if (4 * lane_index() >= length) return;
-  *reinterpret_cast<uint2*>(y.row<Bf16>(row) + first + 4 * lane_index()) = {pack_pair(values.x, values.y),
-                                                                            pack_pair(values.z, values.w)};
-}
-
-HB_DEVICE float dot_in_warp(float4 a, float4 b) { return warp_reduce(dot4(a, b), Add{}); }
-
-/// One token's gates for one value head.
-struct DeltaGates {
-  HB_DEVICE DeltaGates(const DeltaRule& op, Index row, int head)
-      : beta(sigmoid(op.gates.row<float>(row)[head])),
-        rate(expf(op.log_rate.row<float>()[head])),
-        step(op.gates.row<float>(row)[op.shape.value_heads + head] + op.step_bias.row<float>()[head]),
-        log_decay(-rate * (fmaxf(step, 0) + log1pf(expf(-fabsf(step))))) {}
-
-  float beta;
-  float rate;
-  float step;
-  float log_decay;
+/// Two inputs, or the terms of two outputs, for each of a lane's lines.
+struct TwoValues {
+  float2 first;
+  float2 second;
 };
 
-/// One token's scaled query and key for one key head. A whole warp makes it.
-struct DeltaKeys {
-  HB_DEVICE DeltaKeys(const DeltaRule& op, Index row, int key_head)
-      : q_column(key_head * op.shape.key_dim),
-        k_column(op.shape.key_width() + q_column),
-        q(load_vector(op.qkv, row, q_column, op.shape.key_dim)),
-        k(load_vector(op.qkv, row, k_column, op.shape.key_dim)),
-        q_factor(1.0F /
-                 sqrtf((dot_in_warp(q, q) + DeltaRule::kEpsilon) * static_cast<float>(op.shape.key_dim))),
-        k_factor(1.0F / sqrtf(dot_in_warp(k, k) + DeltaRule::kEpsilon)) {
-    q = q * q_factor;
-    k = k * k_factor;
+/// A tile of tokens in shared memory.
+template <int Vectors, int Tokens>
+struct ScanTile {
+  /// Neighbouring lanes add their terms here, and the warp that stores an output adds the rest: a step that
+  /// waited for whole sums would take twice as long.
+  HB_DEVICE void keep_outputs(int token, const TwoValues& terms) {
+    const bool is_odd = threadIdx.x % 2 == 1;
+    const auto in_pair = [&](float2 own) {
+      return (is_odd ? own.y : own.x) + __shfl_xor_sync(kAllLanes, is_odd ? own.x : own.y, 1);
+    };
+    outputs[token][threadIdx.x % kLineLanes / 2][threadIdx.x / kLineLanes * kOwnLines + (is_odd ? 1 : 0)] = {
+        in_pair(terms.first), in_pair(terms.second)};
   }
 
-  HB_DEVICE static int key_head_of(const DeltaShape& shape, int head) {
-    return head / (shape.value_heads / shape.key_heads);
+  /// Of this lane's line.
+  HB_DEVICE float2 total_outputs(int token) const {
+    const auto of = [&](int pair) { return outputs[token][pair][lane_index()]; };
+    return {(of(0).x + of(1).x) + (of(2).x + of(3).x), (of(0).y + of(1).y) + (of(2).y + of(3).y)};
   }
 
-  int q_column;
-  int k_column;
-  float4 q;
-  float4 k;
-  float q_factor;
-  float k_factor;
-};
-
-/// A lane's share of a line: every eighth group of four values.
-struct Line {
-  static constexpr int kParts = kWarp / kLineLanes;
-
-  HB_DEVICE static int place(int part) {
-    return part * kLineLanes + static_cast<int>(threadIdx.x) % kLineLanes;
-  }
-
-  HB_DEVICE void add_from(const float* line, int length) {
-    HB_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      if (4 * place(part) < length)
-        parts[part] = fma4(reinterpret_cast<const float4*>(line)[place(part)], 1, parts[part]);
-    }
-  }
-
-  HB_DEVICE void load(const float* line, int length) {
-    HB_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      if (4 * place(part) < length) parts[part] = reinterpret_cast<const float4*>(line)[place(part)];
-    }
-  }
-
-  HB_DEVICE void store(float* line, int length) const {
-    HB_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      if (4 * place(part) < length) reinterpret_cast<float4*>(line)[place(part)] = parts[part];
-    }
-  }
-
-  HB_DEVICE void scale(float factor) {
-    HB_UNROLL
-    for (float4& part : parts) part = part * factor;
-  }
-
-  HB_DEVICE void add(const Line& other, float weight) {
-    HB_UNROLL
-    for (int part = 0; part < kParts; ++part) parts[part] = fma4(other.parts[part], weight, parts[part]);
-  }
-
-  HB_DEVICE float dot(const Line& other) const {
-    const auto of = [&](int part) { return dot4(parts[part], other.parts[part]); };
-    return warp_reduce<kLineLanes>((of(0) + of(1)) + (of(2) + of(3)), Add{});
-  }
-
-  float4 parts[kParts] = {};
+  float4 vectors[Tokens][Vectors][kWarp];
+  float2 outputs[Tokens][kLineLanes / 2][kWarp + 4];  // Padded against bank conflicts.
+  float inputs[Tokens][2][kWarp];
+  float2 gates[Tokens];
 };
 
 /// Which spans a launch runs, and where packed ones hand a state on: a parent to its children when the scan
@@ -135,104 +56,240 @@ struct ScanRound {
   const Directory* directory;
   int first_span;
   bool runs_children;
+  int blocks;     ///< For each span.
   float* handed;  ///< [the round's spans, state_floats].
 };
 
 /// A `Rule` has:
-/// - `forward()`, its `DeltaRule`; `kGoesBack`; and `kHasKeyLines`, if a line is one key's and not one
-/// value's;
-/// - `stage(row, head, line, beta, vectors)`, for a warp: fills `kVectors` vectors that all lines share, and
-///   returns the inputs of this lane's line;
-/// - `step(line, vectors, inputs, beta, decay)`, which advances a line and returns its outputs;
+/// - `forward()`, its `DeltaRule`; `kGoesBack`; and `kHasKeyLines`, if a line belongs to a key;
+/// - `fetch(row, head, line)`, for a warp: only loads, and returns a `Fetched`;
+/// - `stage(shape, fetched, beta, vectors)`: fills the `kVectors` that all lines share, and returns the
+///   inputs of this lane's line;
+/// - `step(lines, vectors, inputs, beta, decay)`, which advances them and returns the terms of their outputs;
 /// - `store(row, head, line, outputs)`.
-template <typename Rule>
-__global__ void __launch_bounds__(kScanThreads)
+template <typename Rule, bool IsLong>
+class Scan {
+ public:
+  /// A decode step needs its registers for many blocks' states.
+  static constexpr int kOwnTokens = IsLong ? 4 : 1;
+  static constexpr int kTokens = kOwnTokens * kScanWarps;
+  static constexpr int kSets = IsLong ? 2 : 1;  ///< Of warps, and of tiles.
+  using Tile = ScanTile<Rule::kVectors, kTokens>;
+  static_assert(kSets * sizeof(Tile) <= kPortableSharedBytes);
+
+  HB_DEVICE Scan(const Rule& rule, const Span& span, int block)
+      : rule_(rule),
+        op_(rule.forward()),
+        span_(span),
+        lines_(Rule::kHasKeyLines ? op_.shape.key_dim : op_.shape.value_dim),
+        length_(Rule::kHasKeyLines ? op_.shape.value_dim : op_.shape.key_dim),
+        head_(block / ceil_div(lines_, kWarp)),
+        first_line_(block % ceil_div(lines_, kWarp) * kWarp),
+        kept_(span.rows - span.drafted),
+        kept_tiles_(ceil_div(kept_, kTokens)),
+        tiles_(kept_tiles_ + ceil_div(span.drafted, kTokens)) {}
+
+  /// Calls `f(line, its place in a whole state, its length)`.
+  HB_DEVICE void for_own_lines(Lines& state, float* whole, auto f) const {
+    HB_UNROLL
+    for (int own = 0; own < kOwnLines; ++own) {
+      const int line = first_line_ + first_own() + own;
+      if (line < lines_) f(state.own[own], whole + (head_ * lines_ + line) * length_, length_);
+    }
+  }
+
+  HB_DEVICE void save(Lines& state, float* whole) const {
+    for_own_lines(state, whole, [](const Line& line, float* at, int length) { line.store(at, length); });
+  }
+
+  /// The warps that step. Unless the span `IsLong`, they stage and store too.
+  HB_DEVICE void advance(Lines& state) const {
+#pragma unroll 1
+    for (int tile = 0; tile < tiles_; ++tile) {
+      if constexpr (!IsLong) stage(tile, fetch(tile));
+      sync();
+      step(tile, state);
+      if (span_.page_table >= 0 && tile + 1 == kept_tiles_) save(state, op_.states.row<float>(span_.state));
+      if constexpr (!IsLong) {
+        sync();
+        store(tile);
+      }
+    }
+    if constexpr (IsLong) sync();
+  }
+
+  /// The other warps of a long span.
+  HB_DEVICE void serve() const {
+    Fetched fetched = fetch(0);
+#pragma unroll 1
+    for (int tile = 0; tile <= tiles_; ++tile) {
+      stage(tile, fetched);
+      fetched = fetch(tile + 1);
+      sync();
+      if (tile > 0) store(tile - 1);
+    }
+  }
+
+ private:
+  struct Fetched {
+    float2 gates;  ///< Each lane has one token's.
+    typename Rule::Fetched tokens[kOwnTokens];
+  };
+
+  HB_DEVICE static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(kSets * kScanThreads) : "memory"); }
+  HB_DEVICE static Tile& room_of(int tile) { return at<Tile>(shared_base() + tile % kSets * sizeof(Tile)); }
+  HB_DEVICE static int first_own() { return threadIdx.x / kLineLanes * kOwnLines; }
+  HB_DEVICE static int first_token() { return warp_index() % kScanWarps * kOwnTokens; }
+
+  /// A tile ends where drafts begin, since the state is saved there.
+  HB_DEVICE int start_of(int tile) const {
+    return tile < kept_tiles_ ? tile * kTokens : kept_ + (tile - kept_tiles_) * kTokens;
+  }
+  HB_DEVICE int size_of(int tile) const {
+    return min(kTokens, (tile < kept_tiles_ ? kept_ : span_.rows) - start_of(tile));
+  }
+  HB_DEVICE int row_of(int tile, int token) const {
+    const int offset = min(start_of(tile) + token, span_.rows - 1);
+    return span_.first_row + (Rule::kGoesBack ? span_.rows - 1 - offset : offset);
+  }
+
+  HB_DEVICE Fetched fetch(int tile) const {
+    Fetched fetched{};
+    if (!IsLong && first_token() >= size_of(tile)) return fetched;
+    fetched.gates = DeltaGates::load(op_, row_of(tile, first_token() + lane_index() % kOwnTokens), head_);
+    HB_UNROLL
+    for (int own = 0; own < kOwnTokens; ++own) {
+      fetched.tokens[own] =
+          rule_.fetch(row_of(tile, first_token() + own), head_, min(first_line_ + lane_index(), lines_ - 1));
+    }
+    return fetched;
+  }
+
+  HB_DEVICE void stage(int tile, const Fetched& fetched) const {
+    if (!IsLong && first_token() >= size_of(tile)) return;
+    Tile& room = room_of(tile);
+    const DeltaGates gates(op_, fetched.gates, head_);
+    float4 vectors[kOwnTokens][Rule::kVectors];
+    float2 inputs[kOwnTokens];
+    HB_UNROLL
+    for (int own = 0; own < kOwnTokens; ++own)
+      inputs[own] =
+          Rule::stage(op_.shape, fetched.tokens[own], __shfl_sync(kAllLanes, gates.beta, own), vectors[own]);
+    HB_UNROLL
+    for (int own = 0; own < kOwnTokens; ++own) {
+      room.inputs[first_token() + own][0][lane_index()] = inputs[own].x;
+      room.inputs[first_token() + own][1][lane_index()] = inputs[own].y;
+      HB_UNROLL
+      for (int vector = 0; vector < Rule::kVectors; ++vector)
+        room.vectors[first_token() + own][vector][lane_index()] = vectors[own][vector];
+    }
+    room.gates[first_token() + lane_index() % kOwnTokens] = {gates.beta, expf(gates.log_decay)};
+  }
+
+  struct Staged {
+    HB_DEVICE Staged(const Tile& room, int token)
+        : inputs{reinterpret_cast<const float2&>(room.inputs[token][0][first_own()]),
+                 reinterpret_cast<const float2&>(room.inputs[token][1][first_own()])},
+          gates(room.gates[token]) {
+      HB_UNROLL
+      for (int index = 0; index < Rule::kVectors * Line::kParts; ++index) {
+        vectors[index / Line::kParts].parts[index % Line::kParts] =
+            room.vectors[token][index / Line::kParts][Line::place(index % Line::kParts)];
+      }
+    }
+
+    TwoValues inputs;
+    float2 gates;
+    Line vectors[Rule::kVectors];
+  };
+
+  /// A long span reads each token's inputs a step ahead, and keeps its outputs a step late.
+  HB_DEVICE void step(int tile, Lines& state) const {
+    Tile& room = room_of(tile);
+    const auto run = [&](const Staged& own) {
+      return Rule::step(state, own.vectors, own.inputs, own.gates.x, own.gates.y);
+    };
+    const int count = size_of(tile);
+    if constexpr (IsLong) {
+      Staged next(room, 0);
+      TwoValues terms{};
+      // Any longer, and the loop would outgrow the instruction cache.
+#pragma unroll 2
+      for (int token = 0; token < count; ++token) {
+        const Staged own = next;
+        next = Staged(room, min(token + 1, kTokens - 1));
+        room.keep_outputs(max(token - 1, 0), terms);
+        terms = run(own);
+      }
+      room.keep_outputs(count - 1, terms);
+    } else {
+#pragma unroll 1
+      for (int token = 0; token < count; ++token) room.keep_outputs(token, run(Staged(room, token)));
+    }
+  }
+
+  HB_DEVICE void store(int tile) const {
+    const int line = first_line_ + lane_index();
+    HB_UNROLL
+    for (int own = 0; own < kOwnTokens; ++own) {
+      const int token = first_token() + own;
+      const float2 outputs = room_of(tile).total_outputs(token);
+      if (token < size_of(tile) && line < lines_) rule_.store(row_of(tile, token), head_, line, outputs);
+    }
+  }
+
+  const Rule& rule_;
+  const DeltaRule& op_;
+  Span span_;
+  int lines_;
+  int length_;
+  int head_;
+  int first_line_;
+  int kept_;
+  int kept_tiles_;
+  int tiles_;
+};
+
+template <typename Rule, bool IsLong>
+__global__ void __launch_bounds__((IsLong ? 2 : 1) * kScanThreads, IsLong ? 1 : 5)
     scan_kernel(const __grid_constant__ Rule rule, ScanRound round) {
-  __shared__ float4 vectors[kScanTile][Rule::kVectors][kWarp];
-  __shared__ float2 inputs[kScanTile][kWarp];
-  __shared__ float2 outputs[kScanTile][kWarp];
-  __shared__ float2 gates[kScanTile];
   const Directory plan = *round.directory;
   await_inputs();
-  const int index = round.first_span + blockIdx.x;
+  const int index = round.first_span + blockIdx.x / round.blocks;
   if (index >= plan.span_count) return;
   const Span span = plan.spans[index];
   const bool is_paged = span.page_table >= 0;
   if ((span.parent_row >= 0) != round.runs_children || (is_paged && span.state < 0)) return;
+  const Scan<Rule, IsLong> scan(rule, span, blockIdx.x % round.blocks);
+  if (IsLong && __shfl_sync(kAllLanes, warp_index(), 0) >= kScanWarps) return scan.serve();
 
   const DeltaRule& op = rule.forward();
-  const int lines = Rule::kHasKeyLines ? op.shape.key_dim : op.shape.value_dim;
-  const int length = Rule::kHasKeyLines ? op.shape.value_dim : op.shape.key_dim;
-  const int head = blockIdx.y / ceil_div(lines, kWarp);
-  const int first_line = blockIdx.y % ceil_div(lines, kWarp) * kWarp;
-  const int first_own = threadIdx.x / kLineLanes * kOwnLines;
   const auto handed = [&](int by) {
     return round.handed + Index{by - round.first_span} * op.shape.state_floats();
   };
-  Line state[kOwnLines];
-  const auto for_own_lines = [&](float* whole, auto f) {
-    HB_UNROLL
-    for (int own = 0; own < kOwnLines; ++own) {
-      const int line = first_line + first_own + own;
-      if (line < lines) f(state[own], whole + (head * lines + line) * length);
-    }
-  };
-  const auto save = [&](float* whole) {
-    for_own_lines(whole, [&](const Line& line, float* at) { line.store(at, length); });
-  };
-
   const int family_end = is_paged ? index + 1 : end_of_family(plan, index);
+  Lines state;
   if constexpr (Rule::kGoesBack) {
     for (int child = index + 1; child < family_end; ++child)
-      for_own_lines(handed(child), [&](Line& line, const float* at) { line.add_from(at, length); });
+      scan.for_own_lines(state, handed(child),
+                         [](Line& line, const float* at, int length) { line.add_from(at, length); });
   } else if (span.start > 0) {
-    for_own_lines(is_paged ? op.states.row<float>(span.state) : handed(span_at(plan, span.parent_row)),
-                  [&](Line& line, const float* at) { line.load(at, length); });
+    scan.for_own_lines(state,
+                       is_paged ? op.states.row<float>(span.state) : handed(span_at(plan, span.parent_row)),
+                       [](Line& line, const float* at, int length) { line.load(at, length); });
   }
+  scan.advance(state);
+  if (Rule::kGoesBack ? span.parent_row >= 0 : family_end > index + 1) scan.save(state, handed(index));
+}
 
-  const int lane_line = first_line + lane_index();
-  for (int first = 0; first < span.rows; first += kScanTile) {
-    const int count = min(kScanTile, span.rows - first);
-    const auto row_of = [&](int token) {
-      return span.first_row + (Rule::kGoesBack ? span.rows - 1 - first - token : first + token);
-    };
-#pragma unroll 2
-    for (int token = warp_index(); token < count; token += kScanThreads / kWarp) {
-      const DeltaGates own(op, row_of(token), head);
-      float4 staged[Rule::kVectors];
-      inputs[token][lane_index()] =
-          rule.stage(row_of(token), head, min(lane_line, lines - 1), own.beta, staged);
-      HB_UNROLL
-      for (int vector = 0; vector < Rule::kVectors; ++vector)
-        vectors[token][vector][lane_index()] = staged[vector];
-      if (lane_index() == 0) gates[token] = {own.beta, expf(own.log_decay)};
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int token = 0; token < count; ++token) {
-      Line shared[Rule::kVectors];
-      HB_UNROLL
-      for (int vector = 0; vector < Rule::kVectors; ++vector) {
-        HB_UNROLL
-        for (int part = 0; part < Line::kParts; ++part)
-          shared[vector].parts[part] = vectors[token][vector][Line::place(part)];
-      }
-      float2 results[kOwnLines];
-      HB_UNROLL
-      for (int own = 0; own < kOwnLines; ++own)
-        results[own] =
-            Rule::step(state[own], shared, inputs[token][first_own + own], gates[token].x, gates[token].y);
-      HB_UNROLL
-      for (int own = 0; own < kOwnLines; ++own) {
-        if (threadIdx.x % kLineLanes == 0) outputs[token][first_own + own] = results[own];
-      }
-      if (is_paged && first + token + 1 == span.rows - span.drafted) save(op.states.row<float>(span.state));
-    }
-    __syncthreads();
-    for (int token = warp_index(); token < count && lane_line < lines; token += kScanThreads / kWarp)
-      rule.store(row_of(token), head, lane_line, outputs[token][lane_index()]);
-  }
-  if (Rule::kGoesBack ? span.parent_row >= 0 : family_end > index + 1) save(handed(index));
+template <typename Rule, bool IsLong>
+void launch_scan(Context& context, const Rule& rule, Index spans, const ScanRound& round) {
+  using T = Scan<Rule, IsLong>;
+  constexpr int kSharedBytes = T::kSets * sizeof(typename T::Tile);
+  context.launch(scan_kernel<Rule, IsLong>,
+                 {static_cast<unsigned>(spans * round.blocks), T::kSets * kScanThreads,
+                  IsLong ? context.to_be_alone(kSharedBytes) : kSharedBytes},
+                 rule, round);
 }
 
 /// Runs a rule over every span: packed ones a few families at a time, which bounds the states handed on.
@@ -243,19 +300,21 @@ void scan(Context& context, const Rule& rule, const DeltaRule& op) {
   const std::span<const Span> spans = schedule.spans;
   const int blocks =
       op.shape.value_heads * ceil_div(Rule::kHasKeyLines ? op.shape.key_dim : op.shape.value_dim, kWarp);
-  const auto launch = [&](Index count, const ScanRound& round) {
-    context.launch(scan_kernel<Rule>, {dim3(count, blocks), kScanThreads}, rule, round);
-  };
-  if (std::ranges::all_of(spans, [](const Span& span) { return span.parent_row < 0; })) {
-    // A replayed step has as many rows, but perhaps not as many spans.
-    return launch(schedule.prefill.empty() ? op.qkv.rows : std::ssize(spans),
-                  {schedule.directory, 0, false, nullptr});
+  // Only forward has decode steps. A replayed one has as many rows, but perhaps not as many spans.
+  if constexpr (!Rule::kGoesBack && !Rule::kHasKeyLines) {
+    if (schedule.prefill.empty())
+      return launch_scan<Rule, false>(context, rule, op.qkv.rows,
+                                      {schedule.directory, 0, false, blocks, nullptr});
   }
+  if (std::ranges::all_of(spans, [](const Span& span) { return span.parent_row < 0; }))
+    return launch_scan<Rule, true>(context, rule, std::ssize(spans),
+                                   {schedule.directory, 0, false, blocks, nullptr});
   for (int first = 0, end = 0; first < std::ssize(spans); first = end) {
     while (end < std::ssize(spans) && (end - first < kRoundSpans || spans[end].parent_row >= 0)) ++end;
     auto* handed = static_cast<float*>(context.scratch(Index{4} * (end - first) * op.shape.state_floats()));
     for (const bool is_second : {false, true})
-      launch(end - first, {schedule.directory, first, is_second != Rule::kGoesBack, handed});
+      launch_scan<Rule, true>(context, rule, end - first,
+                              {schedule.directory, first, is_second != Rule::kGoesBack, blocks, handed});
   }
 }
 

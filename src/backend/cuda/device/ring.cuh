@@ -23,8 +23,22 @@ HB_DEVICE T& at(Shared address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-/// Copies the first `bytes` of 16, and fills the rest with zeros.
-HB_DEVICE void copy_16(Shared to, const void* from, int bytes = 16) {
+HB_DEVICE void copy_16(Shared to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Unless `is_real` it writes zeros, and `from` may be anything.
+HB_DEVICE void copy_or_zero_16(Shared to, const void* from, bool is_real) {
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(
+          to),
+      "l"(from), "r"(is_real ? 1 : 0)
+      : "memory");
+}
+
+/// Copies the first `bytes` of 16, and fills the rest with zeros. That takes a dozen instructions, where the
+/// two above take one, and a producer's instructions soon bound its pipeline.
+HB_DEVICE void copy_ragged(Shared to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
@@ -32,8 +46,25 @@ HB_DEVICE void copy_4(Shared to, const void* from, int bytes = 4) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-/// How many bytes of the eight BF16 values from `col` on lie within `cols`.
-HB_DEVICE int bytes_within(int col, int cols) { return min(max(2 * (cols - col), 0), 16); }
+/// Hopper: counts its bytes at `barrier`. L2 gives up first what has had its last use.
+HB_DEVICE void copy_bulk(Shared to, const void* from, int bytes, Shared barrier, bool is_last_use) {
+  std::uint64_t first;
+  std::uint64_t normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(is_last_use ? first : normal)
+      : "memory");
+}
+
+/// Hopper: true in one lane of a warp, and the assembler knows that.
+HB_DEVICE bool is_elected() {
+  int is_own = 0;
+  asm volatile("{ .reg .pred own; elect.sync _|own, -1; selp.u32 %0, 1, 0, own; }" : "=r"(is_own));
+  return is_own != 0;
+}
 
 HB_DEVICE void prefetch_to_l2(const void* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -97,17 +128,14 @@ class Ring {
     return shared_base() + stage_ * StageBytes;
   }
 
-  /// Producer, on Hopper: one thread announces the bytes of a stage's bulk copies, and then makes them.
+  /// Producer, on Hopper: a thread announces the bytes of its bulk copies, and then makes them.
   HB_DEVICE void expect(int bytes) const {
     asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(full(stage_)), "r"(bytes)
                  : "memory");
   }
 
-  HB_DEVICE void copy_bulk(Shared to, const void* from, int bytes) const {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-        "l"(from), "r"(bytes), "r"(full(stage_))
-        : "memory");
+  HB_DEVICE void copy_bulk(Shared to, const void* from, int bytes, bool is_last_use) const {
+    cuda::copy_bulk(to, from, bytes, full(stage_), is_last_use);
   }
 
   /// Producer: the stage is full once every producer thread's copies have landed.

@@ -25,6 +25,14 @@ inline Grid row_grid(Index rows, Index cols) {
           static_cast<int>(2 * cols)};
 }
 
+/// For `produce_row` alone, which sums nothing: where rows are few, the blocks along y share each one.
+inline Grid shared_row_grid(const Context& context, Index rows, Index cols) {
+  Grid grid = row_grid(rows, cols);
+  grid.blocks.y = std::clamp<Index>(context.processors() / std::max<Index>(rows, 1), 1,
+                                    ceil_div(cols / Eight::kSize, grid.threads));
+  return grid;
+}
+
 /// Calls `f(piece, col)` for this thread's share of a row, eight columns at a time.
 HB_DEVICE void for_own_pieces(Index cols, auto f) {
 #pragma unroll 1
@@ -117,7 +125,8 @@ HB_DEVICE void quantize_cached_row(const QuantizedRows& y, Index row, float amax
   if (threadIdx.x == 0) *y.outer.row<float>(row) = is_nvfp4 ? unless_broken(outer.decode, outer.amax) : 1.0F;
   const int pieces = static_cast<int>(y.values.cols) / Eight::kSize;
 #pragma unroll 1
-  for (int piece = threadIdx.x; piece < round_up(pieces, kWarp); piece += blockDim.x) {
+  for (int piece = blockIdx.y * blockDim.x + threadIdx.x; piece < round_up(pieces, kWarp);
+       piece += gridDim.y * blockDim.x) {
     const Eight own = Eight::from(row_cache()[min(piece, pieces - 1)]);
     Eight widened;
     if (is_nvfp4) {
@@ -145,12 +154,17 @@ HB_DEVICE void quantize_cached_row(const QuantizedRows& y, Index row, float amax
 HB_DEVICE void produce_row(const Tensor& plain, const QuantizedRows& quantized, Index cols, auto f,
                            float amax = 0) {
   const Index row = blockIdx.x;
-  for_own_pieces(cols, [&](int piece, int col) {
-    const uint4 bits = f(piece, col).bits();
-    if (plain) *reinterpret_cast<uint4*>(plain.row<Bf16>(row) + col) = bits;
+  // Each block that shares a quantized row needs all of it, for its largest magnitude.
+  const int parts = quantized ? 1 : gridDim.y;
+#pragma unroll 1
+  for (int piece = (quantized ? 0 : blockIdx.y * blockDim.x) + threadIdx.x;
+       piece < static_cast<int>(cols) / Eight::kSize; piece += parts * blockDim.x) {
+    const uint4 bits = f(piece, piece * Eight::kSize).bits();
+    if (plain && (!quantized || blockIdx.y == 0))
+      reinterpret_cast<uint4*>(plain.row<Bf16>(row))[piece] = bits;
     row_cache()[piece] = bits;
     amax = Eight::from(bits).amax(amax);
-  });
+  }
   if (quantized) quantize_cached_row(quantized, row, amax);
 }
 

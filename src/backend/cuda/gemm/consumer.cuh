@@ -25,7 +25,7 @@ class Consumer {
       const auto release_previous = [&] {
         if (first > 0) ring.release(2);
       };
-      if constexpr (!T::kHopper) {
+      if constexpr (!T::kAsynchronous) {
         if constexpr (T::kTakesCodes) {
           multiply_codes(stage);
         } else {
@@ -45,6 +45,7 @@ class Consumer {
     for (auto& sums : sums_) Core::settle(sums);
     if constexpr (T::kFormat == Format::kNvfp4) apply_scales(stage, weight_scales);
     ring.release();
+    if constexpr (Expands) await_earlier_kernels();
     HB_UNROLL
     for (int slice = 0; slice < T::kSlices; ++slice) {
       if constexpr (Expands) {
@@ -55,7 +56,7 @@ class Consumer {
       if (T::kWeightRows == Along::kOutput && product_.add_to_y) add_previous(slice);
       if (product_.y.dtype == DType::kF32) {
         store_wide(slice);
-      } else if constexpr (T::kHopper) {
+      } else if constexpr (T::kAsynchronous) {
         store_narrow(slice);
       } else {
         store_narrow_portably(slice);
@@ -64,7 +65,7 @@ class Consumer {
   }
 
  private:
-  using Core = Mma<T::kHopper>;
+  using Core = Mma<T::kAsynchronous>;
   static constexpr int kOutputTokens = Width < T::kOutputTokens ? Width : T::kOutputTokens;
 
   HB_DEVICE Shared square(Shared stage, int slice, int panel) const {

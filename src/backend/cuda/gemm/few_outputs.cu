@@ -19,33 +19,27 @@ HB_DEVICE Run load_weights(const Matrix& weight, int output, int square) {
 }
 
 template <int Eights>
-__global__ void __launch_bounds__(kWarps* kWarp) few_outputs_kernel(const __grid_constant__ Product product) {
+__global__ void __launch_bounds__(kWarps* kWarp, 1)
+    few_outputs_kernel(const __grid_constant__ Product product) {
   const int first_output = blockIdx.y * kOutputs;
   const int first_token = blockIdx.x * Eights * 8;
   const int squares = squares_across(product.weight);
-  if (threadIdx.x < squares) {
-    prefetch_to_l2(square_at(product.weight, 0, first_output / kSquare, threadIdx.x) +
-                       first_output % kSquare * kPanelRowBytes,
-                   kOutputs * kPanelRowBytes);
-  }
+  const auto weights = [&](int square, int half) {
+    return load_weights(product.weight, first_output + lane_index() / 4 + 8 * half, min(square, squares - 1));
+  };
+  SplitSum<Eights> sum;
+  sum.load_weights(warp_index(), weights);
   await_inputs();
-  int rows[Eights];
+  const Bf16* tokens[Eights];
   HB_UNROLL
   for (int eight = 0; eight < Eights; ++eight) {
     const int row = min(first_token + 8 * eight + lane_index() / 4, static_cast<int>(product.y.rows) - 1);
-    rows[eight] = product.source ? product.source[row] : row;
+    tokens[eight] = product.x.row<Bf16>(product.source ? product.source[row] : row);
   }
-  SplitSum<Eights> sum;
-#pragma unroll 2
-  for (int square = warp_index(); square < squares; square += kWarps) {
-    const Run upper = load_weights(product.weight, first_output + lane_index() / 4, square);
-    const Run lower = load_weights(product.weight, first_output + lane_index() / 4 + 8, square);
-    HB_UNROLL
-    for (int eight = 0; eight < Eights; ++eight) {
-      sum.add(eight, upper, lower,
-              Run::load(product.x.row<Bf16>(rows[eight]), static_cast<int>(product.x.cols), square));
-    }
-  }
+#pragma unroll 1
+  for (int first = warp_index();
+       (first = sum.add(first, tokens, static_cast<int>(product.x.cols))) < squares;)
+    sum.load_weights(first, weights);
   sum.finish([&](int token, int output, float total) {
     token += first_token;
     output += first_output;
@@ -69,7 +63,8 @@ bool has_few_outputs(const Matrix& weight) {
 }
 
 void multiply_few_outputs(Context& context, const Product& product) {
-  product.y.rows <= 256 ? launch<1>(context, product) : launch<4>(context, product);
+  const Index small_blocks = ceil_div(product.y.rows, 8) * ceil_div(product.y.cols, kOutputs);
+  small_blocks <= context.processors() ? launch<1>(context, product) : launch<4>(context, product);
 }
 
 }  // namespace halfbyte::cuda

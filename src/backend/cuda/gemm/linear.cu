@@ -94,10 +94,10 @@ void enqueue(Context& context, const LinearBackward& op) {
   check_types(op.weight, op.d_y);
   if (op.d_x) input_gradient(context, op);
   if (op.d_weight) {
-    enqueue(context,
-            WeightGradient{op.d_y, decoded_input(context, op), op.source.row<std::int32_t>(),
-                           op.offsets.row<std::int32_t>(), op.weight.experts, op.d_weight,
-                           static_cast<std::uint32_t>(op.rounding.bits()), static_cast<bool>(op.quantized)});
+    enqueue(context, WeightGradient{op.d_y, decoded_input(context, op), op.source.row<std::int32_t>(),
+                                    op.offsets.row<std::int32_t>(), op.weight.experts, op.d_weight,
+                                    static_cast<std::uint32_t>(op.rounding.bits()),
+                                    static_cast<bool>(op.quantized), op.int8_sum});
   }
   if (op.d_bias) add_column_sums(context, op.d_y, op.d_bias.row<float>());
 }

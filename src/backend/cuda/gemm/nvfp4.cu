@@ -8,8 +8,17 @@ void multiply_nvfp4(Context& context, const Product& product) {
   constexpr Format kFormat = Format::kNvfp4;
   constexpr Index kLatency = 220;
   if (context.is_hopper()) {
+    constexpr TileShape kLongSum{.groups = 1,
+                                 .slices = 1,
+                                 .tokens = 16,
+                                 .depth = 8,
+                                 .stages = 3,
+                                 .residents = 2,
+                                 .is_synchronous = true};
+    if (!product.offsets && product.y.rows <= kLongSum.tokens)
+      return launch_product<Kernels::kHopper, kFormat, kLongSum>(context, product);
     return launch_cheapest<Kernels::kHopper, kFormat, false, TileShape{1, 1, 16, 4, 5, 2, 136},
-                           TileShape{1, 2, 16, 2, 3, 4, 122}, TileShape{1, 4, 32, 1, 4, 3, 140},
+                           TileShape{1, 2, 16, 2, 3, 4, 122}, TileShape{1, 2, 32, 2, 3, 3, 136},
                            TileShape{1, 1, 64, 2, 4, 2, 260}, TileShape{2, 2, 64, 2, 5, 1, 170},
                            TileShape{2, 2, 128, 2, 4, 1, 260}>(context, product, kLatency);
   }

@@ -13,8 +13,8 @@ class Producer {
       : job_(job), tiles_(tiles), thread_(threadIdx.x - T::kConsumers) {}
 
   HB_DEVICE void run() const {
-    const int preloaded = T::kHopper && job_.starts_early ? preload() : 0;
-    await_earlier_kernels();
+    const int preloaded = T::kHopper && !job_.runs_beside_shrink ? preload() : 0;
+    job_.await_operands();
     admit_next_kernel();
     Pipeline ring;
 #pragma unroll 1
@@ -40,6 +40,7 @@ class Producer {
       }
     }
     ring.drain();
+    await_earlier_kernels();  // Whoever waits for this kernel counts on those having ended too.
   }
 
  private:
@@ -48,8 +49,8 @@ class Producer {
 
   HB_DEVICE int token_of(int round) const { return round * (T::kProducers / 8) + thread_ / 8; }
 
-  /// Fills the ring with the first tile's weights while the kernels ahead are still running. Returns how many
-  /// squares along K that covers.
+  /// Fills the ring with the first tile's weights, if it can while the kernels ahead are still running.
+  /// Returns how many squares along K that covers.
   HB_DEVICE int preload() const {
     if (blockIdx.x >= tiles_.size()) return 0;
     const Tile tile = tiles_[blockIdx.x];
@@ -72,16 +73,27 @@ class Producer {
       return static_cast<const std::byte*>(job_.weight.data) + Index{square} * T::kWeightBytes;
     };
     const auto to = [&](int index) { return stage + T::kWeightsOffset + index * T::kWeightBytes; };
-    constexpr int kCount = T::kSquares * T::kDepth;
     if constexpr (T::kHopper) {
-      if (thread_ > 0) return;
-      ring.expect(kCount * T::kWeightBytes);
-      const int run = job_.sum_stride == 1 && first + T::kDepth <= job_.sum_squares ? T::kDepth : 1;
+      // The warps take turns at the rows of squares.
+      constexpr int kWarps = T::kProducers / kWarp;
+      const int warp = kWarps == 1 ? 0 : __shfl_sync(kAllLanes, thread_ / kWarp, 0);
+      if (warp >= T::kSquares || !is_elected()) return;
+      constexpr int kRows = ceil_div(T::kSquares, kWarps);
+      ring.expect(kRows * T::kDepth * T::kWeightBytes);
+      HB_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const int start = (row * kWarps + warp) * T::kDepth;
+        if (T::kDepth == 1 || (job_.sum_stride == 1 && first + T::kDepth <= job_.sum_squares)) {
+          ring.copy_bulk(to(start), from(start), T::kDepth * T::kWeightBytes, job_.reads_weights_once);
+        } else {
 #pragma unroll 1
-      for (int index = 0; index < kCount; index += run)
-        ring.copy_bulk(to(index), from(index), run * T::kWeightBytes);
+          for (int index = start; index < start + T::kDepth; ++index)
+            ring.copy_bulk(to(index), from(index), T::kWeightBytes, job_.reads_weights_once);
+        }
+      }
     } else {
       // Each square has threads of its own, so that a thread works out one address.
+      constexpr int kCount = T::kSquares * T::kDepth;
       constexpr int kSharers = T::kProducers / kCount;
       static_assert(T::kProducers % kCount == 0 && kSharers >= 8);
       const int own = 16 * (thread_ % kSharers);
@@ -98,19 +110,31 @@ class Producer {
   /// Tokens beyond the tile's are not loaded: whatever lies there reaches only results that are dropped.
   HB_DEVICE void load_tokens(Shared stage, const int (&rows)[kRounds], int first) const {
     const int piece = thread_ % 8;
-    HB_UNROLL
-    for (int panel = 0; panel < T::kDepth; ++panel) {
-      const int col = (first + panel) * kPanelCols + 8 * piece;
-      const int bytes = bytes_within(col, static_cast<int>(job_.x.cols));
-      const auto* column = reinterpret_cast<const uint4*>(job_.x.row<Bf16>() + (bytes > 0 ? col : 0));
+    const int cols_left = static_cast<int>(job_.x.cols) - first * kPanelCols;
+    const auto* column = static_cast<const uint4*>(job_.x.data) + first * 8 + piece;
+    const auto for_rounds = [&](auto copy) {
       HB_UNROLL
       for (int round = 0; round < kRounds; ++round) {
         const int token = token_of(round) - thread_ / 8;
-        const Shared to = stage + panel * T::kPanelBytes + token / 8 * 8 * kPanelRowBytes +
-                          piece_offset(token % 8 + thread_ / 8, piece);
-        if (rows[round] >= 0)
-          copy_16(to, column + static_cast<std::uint32_t>(rows[round]) * job_.x_pieces, bytes);
+        if (rows[round] >= 0) {
+          copy(stage + token / 8 * 8 * kPanelRowBytes + piece_offset(token % 8 + thread_ / 8, piece),
+               column + static_cast<std::uint32_t>(rows[round]) * job_.x_pieces);
+        }
       }
+    };
+    if (cols_left >= T::kDepth * kPanelCols) {
+      return for_rounds([](Shared to, const uint4* from) {
+        HB_UNROLL
+        for (int panel = 0; panel < T::kDepth; ++panel)
+          copy_16(to + panel * T::kPanelBytes, from + 8 * panel);
+      });
+    }
+#pragma unroll 1
+    for (int panel = 0; panel < T::kDepth; ++panel) {
+      const int bytes = min(max(2 * (cols_left - panel * kPanelCols - 8 * piece), 0), 16);
+      for_rounds([&](Shared to, const uint4* from) {
+        copy_ragged(to + panel * T::kPanelBytes, from + 8 * panel, bytes);
+      });
     }
   }
 
@@ -125,10 +149,11 @@ class Producer {
     for (int round = 0; round < kRounds; ++round) {
       if (rows[round] < 0) continue;
       const fp4::Row row(job_.x, rows[round]);
-      copy_16(stage + piece_offset(token_of(round), piece), row.codes + (bytes > 0 ? own_block : 0), bytes);
+      copy_ragged(stage + piece_offset(token_of(round), piece), row.codes + (bytes > 0 ? own_block : 0),
+                  bytes);
       if (piece == 0) {
-        copy_16(stage + T::kPanelBytes + token_of(round) * T::kBlockScaleBytes, row.scales + first_block,
-                min(blocks - first_block, T::kBlockScaleBytes));
+        copy_ragged(stage + T::kPanelBytes + token_of(round) * T::kBlockScaleBytes, row.scales + first_block,
+                    min(blocks - first_block, T::kBlockScaleBytes));
       }
     }
   }

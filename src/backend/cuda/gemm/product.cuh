@@ -15,27 +15,22 @@ namespace halfbyte::cuda {
 template <typename T, bool Expands>
 HB_DEVICE void consume(const Job& job, const TileTable<T>& tiles, int group) {
   constexpr int kNarrow = T::kTokens >= 64 && T::kSquares > 1 ? 32 : T::kTokens;
-  await_earlier_kernels();
+  // Widening leaves no registers for a third width.
+  constexpr int kHalf = T::kMovesRegisters && T::kFormat == Format::kBf16 ? T::kTokens / 2 : T::kTokens;
+  job.await_operands();
   admit_next_kernel();
   typename T::Pipeline ring;
 #pragma unroll 1
   for (int index = blockIdx.x; index < tiles.size(); index += gridDim.x) {
     const Tile tile = tiles[index];
-    if (kNarrow < T::kTokens && __shfl_sync(kAllLanes, tile.rows, 0) <= kNarrow) {
+    const int rows = kNarrow < T::kTokens ? __shfl_sync(kAllLanes, tile.rows, 0) : T::kTokens;
+    if (kNarrow < T::kTokens && rows <= kNarrow) {
       Consumer<T, kNarrow, Expands>(job, tile, group).run(ring);
+    } else if (kHalf < T::kTokens && rows <= kHalf) {
+      Consumer<T, kHalf, Expands>(job, tile, group).run(ring);
     } else {
       Consumer<T, T::kTokens, Expands>(job, tile, group).run(ring);
     }
-  }
-}
-
-/// Where tiles are too few for every processor, all the blocks help to bring the weights into L2.
-HB_DEVICE void prefetch_weights(const Job& job) {
-  constexpr int kMostSquares = (24 << 20) / kSquareBytes;
-  const int squares = job.output_squares * job.sum_squares;
-  const int square = threadIdx.x * gridDim.x + blockIdx.x;
-  if (!job.offsets && squares <= kMostSquares && square < squares) {
-    prefetch_to_l2(static_cast<const std::byte*>(job.weight.data) + square * kSquareBytes, kSquareBytes);
   }
 }
 
@@ -45,8 +40,8 @@ __global__ void __launch_bounds__(T::kThreads, T::kResidents)
     product_kernel(const __grid_constant__ Job job) {
   if constexpr (T::kCompiles) {
     if (threadIdx.x == 0) T::Pipeline::initialize(T::kProducers, T::kConsumers / kWarp);
-    if constexpr (T::kHopper && T::kFormat == Format::kBf16 && !T::kMovesRegisters) prefetch_weights(job);
-    if (!job.starts_early) await_earlier_kernels();
+    if (Expands && job.runs_beside_shrink) __threadfence();  // Drops what L1 holds of earlier operands.
+    if (!job.starts_early) job.await_operands();
     const TileTable<T> tiles(job);
     const int group = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kGroupThreads, 0);
     if (group == T::kGroups) {
@@ -73,22 +68,32 @@ void launch_product(Context& context, const Product& product) {
                 Transposed ? 1 : across,
                 Transposed ? across : 1,
                 static_cast<std::uint32_t>(product.x.stride / Eight::kSize),
-                product.offsets == nullptr || context.settle_offsets(product.offsets)};
+                product.offsets == nullptr || context.settle_offsets(product.offsets),
+                product.expand.count > 0 && context.follows_shrink(),
+                product.rows_per_expert <= T::kTokens};
   const Index rows = product.y.rows;
-  const Index most_tiles = std::min(rows, rows / T::kTokens + product.weight.experts) * job.tiles_across;
+  const Index tiles_down = product.offsets ? std::min(rows, rows / T::kTokens + product.weight.experts)
+                                           : ceil_div(rows, T::kTokens);
+  const Index most_tiles = tiles_down * job.tiles_across;
   const Index blocks =
       std::clamp<Index>(most_tiles, context.processors(), context.processors() * T::kResidents);
-  context.launch(product.expand.count > 0 ? product_kernel<T, true> : product_kernel<T, false>,
-                 {static_cast<unsigned>(blocks), T::kThreads, T::shared_bytes(product.weight.experts)}, job);
+  const int shared_bytes = T::shared_bytes(product.weight.experts);
+  const bool is_few = most_tiles <= context.processors();
+  context.launch(
+      product.expand.count > 0 ? product_kernel<T, true> : product_kernel<T, false>,
+      {static_cast<unsigned>(blocks), T::kThreads, is_few ? context.to_be_alone(shared_bytes) : shared_bytes},
+      job);
 }
 
-/// The busiest processor's time. One that has little to do still takes `latency` for each square of a group.
+/// The busiest processor's time. One that has little to do still takes `latency` for each square of a group,
+/// and about half of that goes to filling and draining its pipeline.
 inline Index cost_of(const TileShape& shape, Index latency, int processors, const Product& product) {
   const Index spread = product.offsets ? std::min<Index>(product.rows_per_expert / 2, 32) : 0;
   const Index tiles = ceil_div(product.y.cols, shape.groups * shape.slices * kSquare) *
                       std::min(product.weight.experts, product.y.rows) *
                       ceil_div(product.rows_per_expert + spread, shape.tokens);
-  return shape.slices * std::max(ceil_div(tiles, processors) * shape.groups * shape.cost, latency);
+  return shape.slices *
+         (std::max(ceil_div(tiles, processors) * shape.groups * shape.cost, latency) + latency / 2);
 }
 
 /// Launches the kernel in whichever of `Shapes` should end first, of those with room for the table of tiles.

@@ -41,6 +41,7 @@ struct WeightGradient {
   Tensor d_weight{};
   std::uint32_t seed = 0;     ///< Of the rounding, for BF16.
   bool uses_scratch = false;  ///< Whether `x` may lie there.
+  Int8Gradient int8_sum{};    ///< If given, it takes the place of `d_weight`, which is left alone.
 };
 
 void enqueue(Context& context, const WeightGradient& op);

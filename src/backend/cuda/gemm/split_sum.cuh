@@ -32,14 +32,43 @@ struct SplitSum {
   static constexpr int kMostWarps = 16;
   static constexpr int kOutputs = 16;
 
-  /// A lane gives the weights of outputs lane / 4 and 8 + lane / 4, and token lane / 4 of this eight.
-  HB_DEVICE void add(int eight, const Run& upper, const Run& lower, const Run& token) {
+  /// A warp's operands for two squares, all of whose loads are in flight at once. A lane has the weights of
+  /// outputs lane / 4 and 8 + lane / 4, and token lane / 4 of each eight.
+  struct Round {
+    static constexpr int kSquares = 2;
+
+    Run weights[kSquares][2];
+    Run tokens[kSquares][Eights];
+  };
+
+  HB_DEVICE static int warps() { return static_cast<int>(blockDim.x) / kWarp; }
+
+  /// `load(square, half)` gives weights for any square. Beyond the last, the tokens' zeros cancel them.
+  HB_DEVICE void load_weights(int first, auto load) {
     HB_UNROLL
-    for (int pair = 0; pair < 8; pair += 2) {
-      Mma<false>::add_16x8(sums[eight],
-                           {upper.pair(pair), lower.pair(pair), upper.pair(pair + 1), lower.pair(pair + 1)},
-                           token.pair(pair), token.pair(pair + 1));
+    for (int index = 0; index < 2 * Round::kSquares; ++index)
+      round.weights[index / 2][index % 2] = load(first + index / 2 * warps(), index % 2);
+  }
+
+  /// Adds the round whose weights have been loaded, and returns the first square of the next.
+  HB_DEVICE int add(int first, const Bf16* const (&tokens)[Eights], int cols) {
+    HB_UNROLL
+    for (int index = 0; index < Round::kSquares * Eights; ++index) {
+      round.tokens[index / Eights][index % Eights] =
+          Run::load(tokens[index % Eights], cols, first + index / Eights * warps());
     }
+    HB_UNROLL
+    for (int index = 0; index < Round::kSquares * Eights; ++index) {
+      const auto& [upper, lower] = round.weights[index / Eights];
+      const Run& token = round.tokens[index / Eights][index % Eights];
+      HB_UNROLL
+      for (int pair = 0; pair < 8; pair += 2) {
+        Mma<false>::add_16x8(sums[index % Eights],
+                             {upper.pair(pair), lower.pair(pair), upper.pair(pair + 1), lower.pair(pair + 1)},
+                             token.pair(pair), token.pair(pair + 1));
+      }
+    }
+    return first + Round::kSquares * warps();
   }
 
   /// Calls `f(token, output, total)` once for each result.
@@ -62,6 +91,7 @@ struct SplitSum {
     }
   }
 
+  Round round;
   float sums[Eights][4] = {};
 };
 

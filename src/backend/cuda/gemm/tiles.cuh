@@ -16,11 +16,15 @@ struct TileShape {
   int stages;
   int residents;  ///< Blocks that share a processor.
   int cost = 0;   ///< A busy processor's time for each square, relative to the other shapes of its format.
+  /// Takes `mma.sync` on Hopper too. A group that is alone with a long sum can then widen the next weights
+  /// between the steps of that sum.
+  bool is_synchronous = false;
 };
 
 template <Kernels K, Format F, bool Transposed, TileShape Shape>
 struct Tiling {
   static constexpr bool kHopper = K == Kernels::kHopper;
+  static constexpr bool kAsynchronous = kHopper && !Shape.is_synchronous;
   static constexpr bool kEmulated = K == Kernels::kFp4Emulated;
   static constexpr bool kTakesCodes = K == Kernels::kFp4 || kEmulated;
   /// Whether the target has the instructions. `Context` never chooses kernels for which it has not.
@@ -37,7 +41,8 @@ struct Tiling {
   static constexpr int kOutputs = kSquares * kSquare;
   static constexpr int kConsumers = kGroups * kGroupThreads;
   /// Without bulk copies the producers move the weights too, 16 bytes at a time.
-  static constexpr int kProducers = kHopper && kTokens * kDepth <= 64 ? kWarp : kGroupThreads;
+  static constexpr int kProducers =
+      kHopper && (kTokens <= 16 || kTokens * kDepth <= 64) ? kWarp : kGroupThreads;
   static constexpr int kThreads = kConsumers + kProducers;
   static constexpr bool kMovesRegisters = kHopper && kSlices * kTokens >= 256;
 
@@ -52,10 +57,10 @@ struct Tiling {
   static constexpr int kScalesOffset = kWeightsOffset + kSquares * kDepth * kWeightBytes;
   static constexpr int kStageBytes = round_up(kScalesOffset + (F == Format::kNvfp4 ? 4 * kTokens : 0), 1024);
 
-  // After the stages: on Hopper each group's panel for transposing its results; then the barriers and the
+  // After the stages: for `wgmma`, each group's panel for transposing its results; then the barriers and the
   // table of tiles.
   static constexpr int kOutputTokens = kTokens < 64 ? kTokens : 64;
-  static constexpr int kOutputBytes = kHopper ? kOutputTokens * kPanelRowBytes : 0;
+  static constexpr int kOutputBytes = kAsynchronous ? kOutputTokens * kPanelRowBytes : 0;
   static constexpr int kOutputOffset = Shape.stages * kStageBytes;
   static constexpr int kBarrierOffset = kOutputOffset + kGroups * kOutputBytes;
   using Pipeline = Ring<kHopper, Shape.stages, kStageBytes, kBarrierOffset>;
@@ -77,8 +82,14 @@ struct Job : Product {
   int tiles_across;   ///< Along the outputs.
   int output_stride;  ///< In squares, as is the next.
   int sum_stride;
-  std::uint32_t x_pieces;  ///< From one row of x to the next, in units of 16 bytes.
-  bool starts_early;       ///< Whether the tiles, and so the first weights, are known before its turn.
+  std::uint32_t x_pieces;   ///< From one row of x to the next, in units of 16 bytes.
+  bool starts_early;        ///< Whether the tiles, and so the first weights, are known before its turn.
+  bool runs_beside_shrink;  ///< Whether all but the adapters' thin tensors are ready when it starts.
+  bool reads_weights_once;
+
+  HB_DEVICE void await_operands() const {
+    if (!runs_beside_shrink) await_earlier_kernels();
+  }
 };
 
 struct Tile {

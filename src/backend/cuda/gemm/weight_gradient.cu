@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/cuda/device/mma.cuh"
+#include "backend/cuda/gemm/accumulate.cuh"
 #include "backend/cuda/gemm/product.h"
 #include "formats/stochastic.h"
 
@@ -82,16 +82,17 @@ struct Tile {
   int end_row;
 };
 
-/// One piece of a row in each of `Squares` squares; zeros for a row of -1.
+/// One piece of a row in each of `Squares` squares; zeros for a row of -1. A row's padding reaches only
+/// results that are dropped.
 template <int Squares>
 HB_DEVICE void load_row(Shared to, const Tensor& from, int row, int first_col) {
-  const Bf16* values = from.row<Bf16>(max(row, 0));
+  const auto* pieces =
+      reinterpret_cast<const uint4*>(from.row<Bf16>() + first_col) +
+      static_cast<std::uint32_t>(row) * static_cast<std::uint32_t>(from.stride / Eight::kSize);
+  const int cols_left = row < 0 ? 0 : static_cast<int>(from.cols) - first_col;
   HB_UNROLL
-  for (int square = 0; square < Squares; ++square) {
-    const int col = first_col + square * kPanelCols;
-    const int bytes = row < 0 ? 0 : bytes_within(col, static_cast<int>(from.cols));
-    copy_16(to + square * kSquareBytes, values + (bytes > 0 ? col : 0), bytes);
-  }
+  for (int square = 0; square < Squares; ++square)
+    copy_or_zero_16(to + square * kSquareBytes, pieces + 8 * square, square * kPanelCols < cols_left);
 }
 
 template <typename T>
@@ -141,85 +142,84 @@ struct OwnRow {
   int cols;
 };
 
-/// Neighbouring lanes swap halves, so that each adds four values at once. Hopper's addition is atomic only to
-/// spare the load: each element has one writer in a launch. Elsewhere a round's loads are in flight together.
-template <bool Hopper, int Count>
-HB_DEVICE void add_wide(float* row, int cols, const float (&sums)[Count], int half) {
-  constexpr int kRound = 4;
-  const bool is_odd = lane_index() % 2 == 1;
-  const int own = (is_odd ? 8 : 0) + lane_index() % 4 / 2 * 4;
-  auto* fours = reinterpret_cast<float4*>(row + own);
-  float4 before[kRound];
+template <bool Hopper>
+HB_DEVICE void add_floats(const WeightGradient& op, const Tile<Tiling<Hopper>>& tile,
+                          const float (&sums)[Tiling<Hopper>::kInputs / 2]) {
   HB_UNROLL
-  for (int first = 0; first < 2 * Count; first += 16) {
-    if (!Hopper && first / 16 % kRound == 0) {
-      HB_UNROLL
-      for (int i = 0; i < kRound; ++i)
-        before[i] = first + 16 * i + own < cols ? fours[first / 4 + 4 * i] : float4{};
-    }
-    const float* left = sums + first / 2 + 2 * half;
-    const float a = __shfl_xor_sync(kAllLanes, is_odd ? left[0] : left[4], 1);
-    const float b = __shfl_xor_sync(kAllLanes, is_odd ? left[1] : left[5], 1);
-    const float four[] = {is_odd ? a : left[0], is_odd ? b : left[1], is_odd ? left[4] : a,
-                          is_odd ? left[5] : b};
-    if (first + own >= cols) continue;
-    if constexpr (Hopper) {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(row + own + first), "f"(four[0]),
-                   "f"(four[1]), "f"(four[2]), "f"(four[3])
-                   : "memory");
+  for (int half = 0; half < 2; ++half) {
+    const OwnRow row(op, tile, half);
+    if (op.d_weight.dtype == DType::kF32) {
+      add_wide<Hopper>(op.d_weight.row<float>() + row.first, row.cols, sums, half);
     } else {
-      const float4 old = before[first / 16 % kRound];
-      fours[first / 4] = {old.x + four[0], old.y + four[1], old.z + four[2], old.w + four[3]};
+      add_narrow(op.d_weight.row<Bf16>() + row.first, row.cols, sums, half,
+                 cheap_noise(op.seed, static_cast<std::uint32_t>(row.first)));
     }
   }
 }
 
-/// The increment is rounded to nearest, and the running sum stochastically.
-template <int Count>
-HB_DEVICE void add_narrow(Bf16* row, int cols, const float (&sums)[Count], int half, std::uint32_t seed) {
-  constexpr int kRounds = 2 * Count / 32;
-  const int own = lane_index() % 4 * 8;
-  uint4 before[kRounds];
+/// Does what `AddToInt8` does. A thread has eight columns of each block of 32, in each of its two rows.
+template <typename T>
+HB_DEVICE void add_int8(const WeightGradient& op, const Tile<T>& tile, const float (&sums)[T::kInputs / 2]) {
+  constexpr int kBlocks = T::kInputs / int8::kBlock;
+  const Int8Gradient& total = op.int8_sum;
+  const int own = lane_index() % 4 * Eight::kSize;
+  // A lane works out the multipliers of one block, for the lanes that have the same columns in it.
+  const int own_block =
+      min(tile.first_input + lane_index() / 4 * int8::kBlock, static_cast<int>(op.x.cols) - int8::kBlock);
+  const Eight factors = Eight::load(total.factors.columns.row<float>(tile.expert) + own_block + own);
+  const float mean = total.factors.means.row<float>()[tile.expert];
+  const Eight multipliers = Eight::of([&](int i) {
+    return mean > 0 ? rsqrtf(__fdividef(factors[i], mean) + Int8Gradient::kLeastShare) : 1.0F;
+  });
   HB_UNROLL
-  for (int round = 0; round < kRounds; ++round) {
-    before[round] =
-        32 * round + own < cols ? *reinterpret_cast<const uint4*>(row + own + 32 * round) : uint4{};
-  }
-  HB_UNROLL
-  for (int round = 0; round < kRounds; ++round) {
-    Fragment pairs;
+  for (int half = 0; half < 2; ++half) {
+    const OwnRow<T> row(op, tile, half);
+    auto* codes = reinterpret_cast<uint2*>(total.codes.row<std::byte>() + row.first + own);
+    Bf16* scales = total.scales.row<Bf16>() + row.first / int8::kBlock;
+    const std::uint32_t seed = cheap_noise(op.seed, static_cast<std::uint32_t>(row.first));
+    EightCodes old[kBlocks];
+    Bf16 old_scales[kBlocks];
     HB_UNROLL
-    for (int eight = 0; eight < 4; ++eight) {
-      pairs[eight] =
-          pack_pair(sums[16 * round + 4 * eight + 2 * half], sums[16 * round + 4 * eight + 2 * half + 1]);
+    for (int block = 0; block < kBlocks; ++block) {
+      old[block] = {block * int8::kBlock < row.cols ? codes[4 * block] : uint2{}};
+      old_scales[block] = block * int8::kBlock < row.cols ? scales[block] : 0;
     }
-    const Eight increment = Eight::from(gather_eight(pairs));
-    const Eight old = Eight::from(before[round]);
+    __syncwarp();  // The old scales have been read.
     HB_UNROLL
-    for (int pair = 0; pair < 4; ++pair) {
-      // Adding up to a last place of BF16 and cutting, with a sum that is too large or NaN kept as it is.
-      const std::uint32_t noise = cheap_noise(seed, own + 32 * round + 2 * pair);
-      const auto dithered = [&](int i, std::uint32_t bits) {
-        const float sum = old[2 * pair + i] + increment[2 * pair + i];
-        return to_bits(sum) + (fabsf(sum) <= kFloatMax ? bits : 0);
-      };
-      pairs[pair] = __byte_perm(dithered(0, noise & 0xFFFFU), dithered(1, noise >> 16), 0x7632);
+    for (int block = 0; block < kBlocks; ++block) {
+      const Eight increment = gather_block(sums, half, block);
+      const Eight sum = Eight::of([&](int i) {
+        const float multiplier = __shfl_sync(kAllLanes, multipliers[i], 4 * block + lane_index() % 4);
+        return fmaf(increment[i], multiplier, old[block][i] * bf16_to_float(old_scales[block]));
+      });
+      // Rounded up with a margin, so that no code leaves its range.
+      const auto scale = static_cast<Bf16>(
+          drop_bits<16>(warp_reduce<4>(sum.amax(0), MaxOrNan{}) * (1.0001F / 127), 0xFFFFU));
+      const float inverse = at_most(__fdividef(1.0F, bf16_to_float(scale)), kFloatMax);
+      const std::uint32_t noise = cheap_noise(seed, block * int8::kBlock + own);
+      const EightCodes rounded =
+          EightCodes::round(Eight::of([&](int i) { return sum[i] * inverse; }), {noise, noise * 0x9E3779B9U});
+      if (block * int8::kBlock >= row.cols) continue;
+      codes[4 * block] = rounded.words;
+      if (own == 0) scales[block] = scale;
     }
-    if (32 * round + own < cols)
-      *reinterpret_cast<uint4*>(row + own + 32 * round) = {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 }
 
-template <bool Hopper, typename T = Tiling<Hopper>>
+template <bool Hopper, bool IsInt8, typename T = Tiling<Hopper>>
 HB_DEVICE void consume(const WeightGradient& op, int group) {
   using Core = Mma<Hopper>;
   typename T::Pipeline ring;
   for (int turn = 0; tile_of_turn(turn) < T::count(op); ++turn) {
     const Tile<T> tile(op, tile_of_turn(turn));
     if (tile.first_row == tile.end_row) continue;
-    if (const OwnRow<T> row(op, tile, lane_index() % 2); row.cols > 0 && lane_index() % 4 < 2) {
-      const auto size = static_cast<int>(size_of(op.d_weight.dtype));
-      prefetch_to_l2(op.d_weight.row<std::byte>() + row.first * size, row.cols * size);
+    // FP32 is added to in L2, and no thread waits for it.
+    if (const OwnRow<T> row(op, tile, lane_index() % 2);
+        op.d_weight.dtype != DType::kF32 && row.cols > 0 && lane_index() % 4 < 2) {
+      const Tensor& total = IsInt8 ? op.int8_sum.codes : op.d_weight;
+      const auto size = static_cast<int>(size_of(total.dtype));
+      prefetch_to_l2(total.row<std::byte>() + row.first * size, row.cols * size);
+      if constexpr (IsInt8) prefetch_line(op.int8_sum.scales.row<Bf16>() + row.first / int8::kBlock);
     }
     float sums[T::kInputs / 2] = {};
     Core::settle(sums);
@@ -243,20 +243,15 @@ HB_DEVICE void consume(const WeightGradient& op, int group) {
     Core::wait();
     Core::settle(sums);
     if constexpr (Hopper) ring.release();
-    HB_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const OwnRow<T> row(op, tile, half);
-      if (op.d_weight.dtype == DType::kF32) {
-        add_wide<Hopper>(op.d_weight.row<float>() + row.first, row.cols, sums, half);
-      } else {
-        add_narrow(op.d_weight.row<Bf16>() + row.first, row.cols, sums, half,
-                   cheap_noise(op.seed, static_cast<std::uint32_t>(row.first)));
-      }
+    if constexpr (IsInt8) {
+      add_int8(op, tile, sums);
+    } else {
+      add_floats(op, tile, sums);
     }
   }
 }
 
-template <bool Hopper, typename T = Tiling<Hopper>>
+template <bool Hopper, bool IsInt8, typename T = Tiling<Hopper>>
 __global__ void __launch_bounds__(T::kThreads, 1)
     weight_gradient_kernel(const __grid_constant__ WeightGradient op) {
   if constexpr (kCompilingForHopper || !Hopper) {
@@ -269,7 +264,7 @@ __global__ void __launch_bounds__(T::kThreads, 1)
       produce<T>(op);
     } else {
       if constexpr (Hopper) grow_registers<216>();
-      consume<Hopper>(op, group);
+      consume<Hopper, IsInt8>(op, group);
     }
   }
 }
@@ -290,7 +285,8 @@ __global__ void add_parts_kernel(const float4* parts, int count, Index size, flo
 template <bool Hopper, typename T = Tiling<Hopper>>
 void launch(Context& context, const WeightGradient& op) {
   const auto blocks = static_cast<unsigned>(std::min(T::count(op), context.processors()));
-  context.launch(weight_gradient_kernel<Hopper>, {blocks, T::kThreads, T::kSharedBytes}, op);
+  context.launch(op.int8_sum ? weight_gradient_kernel<Hopper, true> : weight_gradient_kernel<Hopper, false>,
+                 {blocks, T::kThreads, T::kSharedBytes}, op);
 }
 
 }  // namespace
