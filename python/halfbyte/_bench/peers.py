@@ -132,6 +132,8 @@ def transformers_seconds(shape: Mapping[str, Any], sequences: int, length: int) 
     liger = import_module("liger_kernel.transformers") if are_installed("liger_kernel") else None
     if patch := getattr(liger, f"apply_liger_kernel_to_{config.model_type}", None):
         for name, has_own_mlps in (("liger", False), ("liger_mlps", True)):
+            so_far = ", ".join(f"{peer} {each:.4f} s" for peer, each in seconds.items())
+            _log.info(f"{so_far}; {name} is next" + (", and tunes its kernels for minutes" * has_own_mlps))
             patch(model=model, swiglu=has_own_mlps)
             if not abs((loss := step()) - expected) < 0.01 * expected:
                 raise RuntimeError(f"a peer's loss is wrong: {loss:.3f} for {expected:.3f}")
