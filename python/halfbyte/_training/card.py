@@ -39,12 +39,12 @@ def model_card(config: Config, summary: Mapping[str, Any]) -> str:
         header["base_model"] = base
     if _is_on_hub(config.data.source):
         header["datasets"] = [config.data.source]
+    lora = native["lora"]
+    sizes = [f"{key} {lora[key]:g}" for key in ("rank", "alpha") if lora[key]]
     facts = {
         "Starting model": "random weights" if config.model.random_weights else _name(base),
-        "Starting adapter": _name(config.given_model or native["lora"]["adapter"]),
-        "LoRA": ", ".join(f"{key} {native['lora'][key]:g}" for key in ("rank", "alpha") if native["lora"][key])
-        if not native["lora"]["adapter"]
-        else "",
+        "Starting adapter": _name(config.given_model or lora["adapter"]),
+        "LoRA": "" if lora["adapter"] else ", ".join(sizes),
         "Teacher": _name(config.model.teacher),
         "Data": _name(config.data.source),
         "Algorithm": native["algorithm"]["preset"] if method == "rl" else "",
