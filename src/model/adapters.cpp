@@ -10,7 +10,7 @@
 namespace halfbyte {
 namespace {
 
-constexpr double kUsualAlpha = 32;
+constexpr double kNewAdaptersAlpha = 32;
 
 /// Adds scale * B^T * A to one expert's rows of a weight.
 struct LowRankUpdate {
@@ -75,7 +75,7 @@ std::vector<AdapterSpec> new_adapters(const ModelConfig& config, const LoraSetti
       parts = {AdapterSpec::kEveryPart};
     }
     for (const int part : parts)
-      specs.push_back({id, part, settings.rank, settings.alpha > 0 ? settings.alpha : kUsualAlpha});
+      specs.push_back({id, part, settings.rank, settings.alpha > 0 ? settings.alpha : kNewAdaptersAlpha});
   }
   if (settings.rank > 0 && !idle.empty()) {
     refuse("lora.targets: \"", *idle.begin(), "\" matches no linear of attention or an MLP; names look like ",

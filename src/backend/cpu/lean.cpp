@@ -14,6 +14,46 @@ float value_at(const Tensor& x, Index row, Index col) {
   return x.dtype == DType::kF32 ? x.row<float>(row)[col] : bf16_to_float(x.row<std::uint16_t>(row)[col]);
 }
 
+/// The end of a `LinearBackward` into INT8: sum += increment, and the increment is zeroed. Call `add` for
+/// each four, and then `keep` with the largest magnitude that it returned for the block of 32.
+struct AddToInt8 {
+  Four<float> add(Index index) const {
+    const Four<float> added = Floats{increment}.load(index);
+    const Four<float> divisors = sum.divisors(index);
+    Four<float> result = sum.load_divided(index);
+    Floats{increment}.store(index, {});
+    for (int i = 0; i < 4; ++i) result[i] += added[i] / divisors[i];
+    return result;
+  }
+
+  /// Magnitudes are ordered as their bits are, with NaN last. So one value that is not finite spoils the
+  /// block's scale.
+  static std::uint32_t largest_bits(const Four<float>& four, std::uint32_t so_far = 0) {
+    for (int i = 0; i < 4; ++i)
+      so_far = to_bits(magnitude(four[i])) > so_far ? to_bits(magnitude(four[i])) : so_far;
+    return so_far;
+  }
+
+  void keep(Index index, const Four<float>& four, std::uint32_t largest) const {
+    const auto scale = static_cast<std::uint16_t>(drop_bits<16>(from_bits(largest) / 127.0F, 0xFFFFU));
+    const float inverse = at_most(1.0F / bf16_to_float(scale), kFloatMax);
+    const std::uint32_t noise = cheap_noise(seed, static_cast<std::uint32_t>(index));
+    Four<std::int8_t> codes{};
+    for (int i = 0; i < 4; ++i) {
+      const float dither = (static_cast<float>(noise >> (8 * i) & 0xFFU) + 0.5F) * 0x1p-8F;
+      codes[i] = static_cast<std::int8_t>(
+          static_cast<int>(at_least(at_most(four[i] * inverse, 127.0F), -127.0F) + 128.0F + dither) - 128);
+    }
+    Four<std::int8_t>::in(sum.codes, index) = codes;
+    if (index % Int8Gradient::kFoursInBlock == 0)
+      sum.scales.row<std::uint16_t>()[index / Int8Gradient::kFoursInBlock] = scale;
+  }
+
+  Tensor increment{};  ///< BF16.
+  Int8Gradient sum{};
+  std::uint32_t seed = 0;
+};
+
 void add_to_int8(Workers& workers, const AddToInt8& op) {
   constexpr Index kFours = Int8Gradient::kFoursInBlock;
   workers.for_ranges(op.sum.scales.size(), 2 * kFours * kCyclesForFour,

@@ -39,7 +39,7 @@ HB_DEVICE void park(const Fragment (&rows)[T::kSteps]) {
                       piece_offset(OwnQueries::local(index % 2), eight % 8) + lane_index() % 4 * 4) =
         rows[index / 4][index % 4];
   }
-  if constexpr (T::kHopper) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  if constexpr (T::kHopper) fence_async_proxy();
   sync_group<1>(0);
 }
 

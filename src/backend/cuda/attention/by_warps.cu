@@ -52,7 +52,7 @@ class PageStream {
     if constexpr (kCanBulk) {
       if (lane_index() < kStages)
         asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier(lane_index())) : "memory");
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      fence_async_proxy();
       __syncwarp();
     }
     start_item();

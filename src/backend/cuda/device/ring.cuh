@@ -59,6 +59,9 @@ HB_DEVICE void copy_bulk(Shared to, const void* from, int bytes, Shared barrier,
       : "memory");
 }
 
+/// Hopper: bulk copies and `wgmma` see what this thread has written to shared memory so far.
+HB_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 /// Hopper: true in one lane of a warp, and the assembler knows that.
 HB_DEVICE bool is_elected() {
   int is_own = 0;
@@ -119,7 +122,7 @@ class Ring {
       asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(full(stage)), "r"(producer_threads) : "memory");
       asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(empty(stage)), "r"(consumer_warps) : "memory");
     }
-    if constexpr (Hopper) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    if constexpr (Hopper) fence_async_proxy();
   }
 
   /// Producer: waits for the next stage to be free.

@@ -39,7 +39,7 @@ struct WeightGradient {
   const std::int32_t* offsets = nullptr;
   Index experts = 1;  ///< Without `offsets` they take equal shares of the rows.
   Tensor d_weight{};
-  std::uint32_t seed = 0;     ///< Of the rounding, for BF16.
+  std::uint32_t seed = 0;     ///< Of the rounding, for BF16 and INT8.
   bool uses_scratch = false;  ///< Whether `x` may lie there.
   Int8Gradient int8_sum{};    ///< If given, it takes the place of `d_weight`, which is left alone.
 };

@@ -157,7 +157,7 @@ HB_DEVICE void add_floats(const WeightGradient& op, const Tile<Tiling<Hopper>>& 
   }
 }
 
-/// Does what `AddToInt8` does. A thread has eight columns of each block of 32, in each of its two rows.
+/// The twin of the CPU's `AddToInt8`. A thread has eight columns of each block of 32, in each of two rows.
 template <typename T>
 HB_DEVICE void add_int8(const WeightGradient& op, const Tile<T>& tile, const float (&sums)[T::kInputs / 2]) {
   constexpr int kBlocks = T::kInputs / int8::kBlock;
