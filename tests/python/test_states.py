@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from stateful_models import CONFIGS, SMALL, make_stateful_model
 from support import make_model, open_engine, sampling, train
 
 from halfbyte import _core
@@ -18,18 +19,6 @@ PROMPTS = [
 PROMPTS += [PROMPTS[1], PROMPTS[1], PROMPTS[5]]
 SAMPLING = sampling(max_tokens=70, temperature=0.9, ignore_eos=True)
 
-_SMALL = {"architectures": None, "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64}
-_SMALL |= {"num_attention_heads": 2, "num_experts": 4, "max_position_embeddings": 1024}
-_SMALL |= {"tie_word_embeddings": True}  # So that it repeats itself, and many drafts are right.
-_WINDOW = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
-_DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "full_attention_interval": 2}
-_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "shared_expert_intermediate_size": 32}
-CONFIGS = {
-    "qwen3_5_moe_text": {**_DELTA, "head_dim": 256},
-    "gemma3_text": {**_WINDOW, "head_dim": 256, "initializer_range": 0.02, "tie_word_embeddings": False},
-    "gpt_oss": _WINDOW,
-    "mistral": {"sliding_window": 40},  # Its pages hold nothing.
-}
 # A ring is as long as the window and a step's rows, so this makes sequences go round it.
 RINGS = {"engine.prefill_tokens": 64}
 
@@ -40,8 +29,7 @@ def bits(rollouts):
 
 @pytest.fixture(scope="module", params=CONFIGS)
 def model(request, tmp_path_factory):
-    config = {**_SMALL, "model_type": request.param, **CONFIGS[request.param]}
-    return make_model(tmp_path_factory.mktemp(request.param), **config)
+    return make_stateful_model(tmp_path_factory.mktemp(request.param), request.param)
 
 
 @pytest.fixture(scope="module", params=["nvfp4", "mxfp8", "bf16"])
@@ -112,7 +100,7 @@ def test_a_server_keeps_only_a_ring_of_a_long_context(tmp_path):
         return int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
 
     wide = {"model_type": "gemma3_text", "num_hidden_layers": 6, "head_dim": 512, "sliding_window": 1024}
-    engine = open_engine(make_model(tmp_path, **_SMALL | wide | {"max_position_embeddings": 2**17}))
+    engine = open_engine(make_model(tmp_path, **SMALL | wide | {"max_position_embeddings": 2**17}))
     before = address_space()
     _core.Service(engine, 1, False)
     every_layers_pages = 6 * 2**17 * 2 * 512 * 2
