@@ -10,6 +10,7 @@ held out instead: choose settings on those. Runs that the CSV already has are no
 import argparse
 import csv
 import json
+import math
 import sys
 import time
 from functools import partial
@@ -79,6 +80,7 @@ def split(data: Path, out: Path, is_tuning: bool) -> None:
 
 def train(arm: str, seed: int, options: argparse.Namespace) -> None:
     settings = COMMON | ARMS[arm][0] | {"eval.source": str(options.out / "held_out.jsonl")}
+    settings["eval.at_start"] = seed == 0  # Every seed starts from the same policy.
     hb.train(
         model=options.model,
         data=options.out / "training.jsonl",
@@ -95,7 +97,7 @@ def read_run(folder: Path) -> Row:
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return {
         "kl": summary["kl_from_bf16"] or 0,
-        "before": summary["eval_before"],
+        "before": math.nan if summary["eval_before"] is None else summary["eval_before"],
         "after": summary["eval_after"],
         "training": fmean(step["reward"] for step in steps),
         "spikes": summary["grad_spikes"],
@@ -129,13 +131,15 @@ def difference(rows: Rows, arm: str, figure: str) -> str:
     return "{:+.3f} ({:+.3f} to {:+.3f})".format(*interval_of(pairs)) if len(pairs) > 1 else ""
 
 
+def mean_of(runs: list[Row], figure: str) -> float:
+    return fmean([run[figure] for run in runs if not math.isnan(run[figure])] or [math.nan])
+
+
 def results_table(rows: Rows) -> str:
     body = []
     for arm, (_, other) in ARMS.items():
         if runs := [row for (name, _), row in rows.items() if name == arm]:
-            means = (
-                f"{fmean(run[key] for run in runs):.3f}" for key in ("kl", "before", "after", "training")
-            )
+            means = (f"{mean_of(runs, key):.3f}" for key in ("kl", "before", "after", "training"))
             changes = (difference(rows, arm, key) for key in ("after", "training"))
             body.append([f"`{arm}`", len(runs), *means, f"`{other}`" if other else "", *changes])
     titles = ["Arm", "Seeds", "KL", "Before", "After", "Training", "Less that of", "After", "Training"]

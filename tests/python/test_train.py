@@ -16,6 +16,15 @@ def gain(rows):
     return statistics.fmean(row["reward"] for row in rows[-3:]) - rows[0]["reward"]
 
 
+def test_the_evaluation_at_the_start_can_be_left_out(tiny_model, tmp_path):
+    evaluation = {"eval.source": ["Unseen"], "eval.every": 2, "eval.at_start": False}
+    flags = {**SMALL_RUN, "steps": 3, "set": evaluation}
+    summary = hb.train(model=tiny_model, data=PROMPTS, reward=low_tokens, out=tmp_path, **flags)
+    assert [row["step"] for row in read_rows(tmp_path / "eval.jsonl")] == [2, 3]
+    assert summary["eval_before"] is None
+    assert f"{summary['eval_after']:.3f} at the end" in (tmp_path / "model/README.md").read_text()
+
+
 def test_a_run_leaves_a_readable_folder_and_a_model_that_has_learned(tiny_model, tmp_path, device, request):
     evaluation = {"eval.source": [f"Unseen {n}" for n in range(8)], "eval.samples": 16, "eval.every": 5}
     flags = {**SMALL_RUN, **LEARNING, "device": device, "set": evaluation}

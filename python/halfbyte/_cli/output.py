@@ -49,6 +49,8 @@ def print_summary(summary: Mapping[str, Any], held_out: str = "") -> None:
     ):
         if before is not None and after is not None:
             fields[label] = f"{before:.3f} before, {after:.3f} after"
+        elif after is not None:
+            fields[label] = f"{after:.3f} after"
     parts = {
         name: value for name, value in summary.items() if name.startswith("reward/") and value is not None
     }

@@ -65,6 +65,7 @@ class EvalSettings:
     label_column: str | None = None
     limit: _Count = 0
     every: _Count = 0
+    at_start: bool = True
     samples: _Several = 1
     pass_reward: str = ""
     max_tokens: int | None = None

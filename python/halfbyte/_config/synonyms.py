@@ -11,6 +11,7 @@ _THEIR_NAMES = {
     "data.prompt_column": "input_key prompt_key",
     "data.source": "prompt_data train_dataset train_files",
     "engine.micro_batch_tokens": "max_tokens_per_gpu ppo_max_token_len_per_gpu",
+    "eval.at_start": "eval_on_start val_before_train",
     "eval.every": "eval_interval eval_steps test_freq",
     "eval.source": "eval_dataset eval_prompt_data val_files",
     "lora.alpha": "lora_alpha",

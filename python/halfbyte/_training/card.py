@@ -58,6 +58,8 @@ def model_card(config: Config, summary: Mapping[str, Any]) -> str:
     ):
         if before is not None and after is not None:
             facts[label] = f"{before:.3f} at the start, {after:.3f} at the end"
+        elif after is not None:
+            facts[label] = f"{after:.3f} at the end"
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in header.items()),  # JSON is YAML.

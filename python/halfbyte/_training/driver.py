@@ -242,7 +242,7 @@ class _Driver:
 
     def _evaluate_if_due(self, step: int) -> None:
         every, folder = self.config.eval.every, self._folder
-        is_due = step in (0, self._steps) or (every and step % every == 0)
+        is_due = step == self._steps or (every and step % every == 0 if step else self.config.eval.at_start)
         completions = folder.eval_samples_of(step)
         if not self._evaluates or not is_due or completions.exists():
             return
