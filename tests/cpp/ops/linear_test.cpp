@@ -24,7 +24,12 @@ std::vector<LinearShape> grouped_shapes(const Device& device) {
                                   {{0, 0, 1}, 16, 32},
                                   {{8, 9, 16, 17, 7, 0, 2, 5}, 128, 288, 9},
                                   {sparse, 24, 64, 5}};
-  if (device.is_gpu()) shapes.push_back({{64, 0, 257, 128, 3}, 264, 768, 100});
+  if (!device.is_gpu()) return shapes;
+  shapes.push_back({{64, 0, 257, 128, 3}, 264, 768, 100});
+  // Uneven experts, with tiles for two or three turns of each processor.
+  Indices uneven_counts;
+  for (int expert = 0; expert < 32; ++expert) uneven_counts.push_back(expert * expert * 37 % 161);
+  shapes.push_back({uneven_counts, 1024, 64, 280});
   return shapes;
 }
 
