@@ -21,7 +21,7 @@ namespace halfbyte {
 /// For each n-gram of some sequences, the token that has mostly followed it.
 class NgramIndex {
  public:
-  static constexpr std::array kOrders = {2, 3, 5, 9};
+  static constexpr std::array kOrders = {1, 2, 4, 8};
   static constexpr int kMostCounted = 4;
   /// Guesses of one kind are about as likely to be right: by their order, count and unanimity.
   static constexpr int kKinds = static_cast<int>(kOrders.size()) * kMostCounted * 2;
