@@ -95,4 +95,12 @@ struct StagedBatch {
   }
 };
 
+/// The first `tokens` slots of one KV page go to another, whose other slots are then as if never written.
+/// More tokens than a page has run on through the pages that follow.
+struct PageCopy {
+  std::int32_t from = 0;
+  std::int32_t to = 0;
+  int tokens = 0;
+};
+
 }  // namespace halfbyte

@@ -8,6 +8,7 @@
 // F32 [1, n]. Activations are 16-byte aligned, and so are their strides.
 
 #include <cstdint>
+#include <span>
 
 #include "backend/batch.h"
 #include "backend/operands.h"
@@ -182,13 +183,10 @@ struct Head {
   HeadResult* results = nullptr;       ///< [rows], in the back end's memory.
 };
 
-/// Copies the first `tokens` slots of one KV page to another, whose other slots are then as if never written.
-/// More tokens than a page has run on through the pages that follow.
-struct CopyPage {
+/// Makes the copies in order. Any two runs of pages either start alike or do not overlap.
+struct CopyPages {
   KvStore kv{};
-  std::int32_t from = 0;
-  std::int32_t to = 0;
-  int tokens = 0;
+  std::span<const PageCopy> copies{};  ///< In host memory.
 };
 
 }  // namespace halfbyte

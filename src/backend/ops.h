@@ -14,7 +14,7 @@
 // clang-format off
 #define HB_FOR_EACH_OP(X)                                                                               \
   X(Embed) X(RotaryFactors) X(AddNorm) X(QuantizeRows) X(Linear) X(RotateAndStore) X(Attention)         \
-  X(Route) X(SwiGlu) X(Head) X(CopyPage) X(Shrink)                                                      \
+  X(Route) X(SwiGlu) X(Head) X(CopyPages) X(Shrink)                                                     \
   X(AddExpertBias) X(ExpertBiasBackward) X(GateHeads) X(GateHeadsBackward)                              \
   X(Convolve) X(ConvolveBackward) X(DeltaRule) X(DeltaRuleBackward)                                     \
   X(HeadBackward) X(LinearBackward) X(NormBackward) X(BranchBackward) X(SwiGluBackward)                 \

@@ -31,6 +31,7 @@ Events Evaluation::step() {
     episodes_.open(opened_, key_.child(opened_));
   }
   if (events.wanted.empty()) episodes_.sample(events);
+  if (!events.turns.empty()) source_.start_step();
   events.done = finished_ == prompts_;
   return events;
 }

@@ -56,6 +56,8 @@ Events RlLoop::step() {
     admit(events);
     const Stopwatch watch;
     if (events.wanted.empty()) sampling_.tokens += episodes_.sample(events);
+    // Under asynchrony the caller's answers may bring an update, which is to come before the next token.
+    if (!events.turns.empty() && settings_.rl.max_staleness == 0) source_.start_step();
     if (source_.works_here()) sampling_.seconds += watch.seconds();
   }
   events.done = is_done();

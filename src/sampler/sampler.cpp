@@ -73,13 +73,20 @@ void Sampler::limit_cache(Index tokens, const CacheDemand& demand) {
 
 void Sampler::set_vocabulary(int size, const Tokens& end_tokens) {
   require(size > 0, "the vocabulary must have at least one token");
+  settle();
   drawable_ = std::min(size, model_.config.vocabulary);
   end_tokens_ = model_.config.end_tokens;
   end_tokens_.insert(end_tokens_.end(), end_tokens.begin(), end_tokens.end());
   layout_key_ = fresh_key();
 }
 
+void Sampler::set_token_texts(TokenTexts texts) {
+  settle();
+  token_texts_ = std::move(texts);
+}
+
 void Sampler::record_routes() {
+  settle();
   if (std::exchange(records_routes_, true) || scheduler_.limits().pages == 0) return;
   allocate(scheduler_.limits().pages);  // The pages so far have no routes.
 }
@@ -90,6 +97,7 @@ void Sampler::lay_out(Arena& arena, const Scheduler::Limits& limits) {
 }
 
 void Sampler::reserve(Index sequences, Index length) {
+  settle();
   const Index needed = ceil_div(std::min<Index>(length, model_.config.max_positions), kPageTokens);
   const Index each = sizes_for(model_, settings_, demand_, 0).cache.pages_for(needed * kPageTokens);
   const Index wanted = settings_.kv_tokens > 0 ? ceil_div(settings_.kv_tokens, kPageTokens)
@@ -182,26 +190,61 @@ SampleId Sampler::submit(const Request& request) {
 }
 
 void Sampler::cancel(SampleId id) {
+  settle();
   if (finished_.erase(id) == 0) scheduler_.cancel(id);
 }
 
 void Sampler::refresh(KvOnUpdate policy) {
+  settle();
   scheduler_.set_version(weights_.version(), policy == KvOnUpdate::kRecompute);
 }
 
 Index Sampler::step() {
-  draws_.clear();
-  if (scheduler_.active() == 0) return 0;
+  if (settled_failure_) std::rethrow_exception(std::exchange(settled_failure_, nullptr));
+  launch();
+  return finish() + std::exchange(settled_tokens_, 0);
+}
+
+void Sampler::start_step() {
+  if (!settled_failure_) launch();
+}
+
+void Sampler::settle() {
+  if (in_flight_ == nullptr) return;
+  try {
+    settled_tokens_ += finish();
+  } catch (...) {
+    settled_failure_ = std::current_exception();
+  }
+}
+
+void Sampler::launch() {
+  if (in_flight_ != nullptr || scheduler_.active() == 0) return;
   if (shared_ != nullptr) take_shared_memory();
   const Schedule& schedule = scheduler_.schedule();
   ensure(!schedule.batch.spans.empty(), "the sampler has work, but can schedule none of it");
   if (settings_.draft_tokens > 0 && schedule.is_decode()) add_drafts(schedule);
-  run(schedule);
+  enqueue(schedule);
+  in_flight_ = &schedule;
+  flight_version_ = weights_.version();
+}
+
+Index Sampler::finish() {
+  draws_.clear();
+  if (in_flight_ == nullptr) return 0;
+  const Schedule& schedule = *std::exchange(in_flight_, nullptr);
+  const bool is_overwritten = shared_ != nullptr && !shared_->is_sampling();
+  if (is_overwritten) {
+    scheduler_.reset(scheduler_.limits());
+    return 0;
+  }
+  results_.resize(queries_.size());
+  download<HeadResult>(backend_, results_, head_.results);
   if (records_routes_) store_routes(schedule);
   for (const HeadResult& result : results_) {
     if (!std::isfinite(result.log_prob)) {
       scheduler_.reset(scheduler_.limits());
-      refuse("the model's logits are NaN or Inf at weight version ", weights_.version(),
+      refuse("the model's logits are NaN or Inf at weight version ", flight_version_,
              "; check the checkpoint, or lower the learning rate or raise the temperature");
     }
   }
@@ -256,15 +299,12 @@ void Sampler::add_drafts(const Schedule& schedule) {
 void Sampler::make_copies(const Schedule& schedule) {
   const CacheLayout& layout = activations_.sizes.cache;
   const int ring = layout.ring_pages();
+  std::vector<PageCopy> ring_copies;
+  for (const StateCopy& copy : schedule.state_copies)
+    ring_copies.push_back({copy.from * ring, copy.to * ring, ring * kPageTokens});
   for (std::size_t index = 0; const LayerCacheSpec& layer : model_.cache.layers) {
     const KvStore& kv = activations_.layers[index++].kv;
-    if (layout.is_in_ring(layer)) {
-      for (const StateCopy& copy : schedule.state_copies)
-        backend_.run(CopyPage{kv, copy.from * ring, copy.to * ring, ring * kPageTokens});
-    } else if (!layer.delta) {
-      for (const PageCopy& copy : schedule.copies)
-        backend_.run(CopyPage{kv, copy.from, copy.to, copy.tokens});
-    }
+    if (!layer.delta) backend_.run(CopyPages{kv, layout.is_in_ring(layer) ? ring_copies : schedule.copies});
   }
   const Tensor& states = activations_.states;
   for (const StateCopy& copy : schedule.state_copies) {
@@ -273,7 +313,7 @@ void Sampler::make_copies(const Schedule& schedule) {
   }
 }
 
-void Sampler::run(const Schedule& schedule) {
+void Sampler::enqueue(const Schedule& schedule) {
   const Batch& batch = schedule.batch;
   make_copies(schedule);
   queries_.clear();
@@ -290,18 +330,16 @@ void Sampler::run(const Schedule& schedule) {
   const Pass pass{
       backend_, model_,    weights_, activations_, backend_.stage(batch, model_.config.attention_shape()),
       nullptr,  has_drafts};
-  const auto enqueue = [&] {
+  const auto work = [&] {
     forward(pass);
     if (!queries_.empty()) head_forward(pass, head_, pass.batch.head_rows, drawable_);
   };
   if (schedule.is_decode()) {
-    backend_.replay(layout_key_.child(2 * batch.tokens.size() + (has_drafts ? 1 : 0)).bits(), enqueue);
+    backend_.replay(layout_key_.child(2 * batch.tokens.size() + (has_drafts ? 1 : 0)).bits(), work);
   } else {
-    enqueue();
+    work();
   }
   drafter_.learn();
-  results_.resize(queries_.size());
-  download<HeadResult>(backend_, results_, head_.results);
 }
 
 void Sampler::store_routes(const Schedule& schedule) {
@@ -350,7 +388,7 @@ bool Sampler::append(Sequence& sequence, Index row) {
   if (sequence.ngrams) drafter_.observe(sequence.ngrams, rollout.tokens, result.token);
   if (records_routes_) keep_routes(sequence);
   rollout.tokens.push_back(result.token);
-  rollout.records.push_back({result.log_prob, weights_.version(),
+  rollout.records.push_back({result.log_prob, flight_version_,
                              sequence.is_rerouted ? kUncheckable : sequence.context_version, true,
                              result.entropy});
   const bool has_ended =

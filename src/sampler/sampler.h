@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <map>
 #include <optional>
 #include <vector>
@@ -38,7 +39,7 @@ class Sampler final : public RolloutSource {
   /// Tokens from `size` on are padding, and are never drawn; `end_tokens` join the model's own.
   void set_vocabulary(int size, const Tokens& end_tokens);
   /// Needed for stop strings.
-  void set_token_texts(TokenTexts texts) { token_texts_ = std::move(texts); }
+  void set_token_texts(TokenTexts texts);
   /// Fills `Rollout::routes` from now on.
   void record_routes();
 
@@ -54,6 +55,7 @@ class Sampler final : public RolloutSource {
 
   bool works_here() const override { return true; }
   Index step() override;
+  void start_step() override;
   /// What the latest step drew, in order, and (in the back end's memory) its logits.
   const std::vector<Draw>& draws() const { return draws_; }
   Tensor logits() const { return head_.logits.top(std::ssize(results_)); }
@@ -74,7 +76,11 @@ class Sampler final : public RolloutSource {
   void take_shared_memory();
   void add_drafts(const Schedule& schedule);
   void make_copies(const Schedule& schedule);
-  void run(const Schedule& schedule);
+  void launch();
+  void enqueue(const Schedule& schedule);
+  Index finish();
+  /// Finishes a step that `start_step` began, ahead of a change. The next `step` reports how it went.
+  void settle();
   void update_states(const Batch& batch, const std::vector<bool>& is_accepted);
   void store_routes(const Schedule& schedule);
   void keep_routes(Sequence& sequence) const;
@@ -102,6 +108,11 @@ class Sampler final : public RolloutSource {
   Index needed_pages_ = 0;  ///< For the longest sequence that may be running.
   std::pair<Index, Index>
       granted_;  ///< The pages wanted, and the shared bytes on offer, when they were laid out.
+
+  const Schedule* in_flight_ = nullptr;
+  Version flight_version_ = 0;
+  Index settled_tokens_ = 0;
+  std::exception_ptr settled_failure_;
 
   std::vector<HeadQuery> queries_;
   std::vector<HeadResult> results_;

@@ -8,12 +8,6 @@
 
 namespace halfbyte {
 
-struct PageCopy {
-  Page from;
-  Page to;
-  int tokens;
-};
-
 struct StateCopy {
   Page from;
   Page to;

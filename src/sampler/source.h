@@ -37,6 +37,9 @@ class RolloutSource {
   virtual bool works_here() const = 0;
   /// Runs one batch, and returns how many tokens it drew.
   virtual Index step() = 0;
+  /// Sets the next batch going, so that the device need not wait while the caller is busy. Any call may
+  /// follow.
+  virtual void start_step() {}
 
   virtual const std::map<SampleId, Rollout>& finished() const = 0;
   /// Removes a sample's rollout, if it is finished.

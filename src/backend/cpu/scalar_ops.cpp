@@ -117,12 +117,14 @@ void run_scalar(Workers& workers, const RotaryFactors& op) {
   });
 }
 
-void run_scalar(Workers& /*workers*/, const CopyPage& op) {
+void run_scalar(Workers& /*workers*/, const CopyPages& op) {
   for (void* store : {op.kv.keys, op.kv.values}) {
     for (int head = 0; head < op.kv.heads; ++head) {
       const Tensor slots = head_of(op.kv, store, head);
-      const Tensor from = slots.slice(Index{op.from} * kPageTokens, op.tokens);
-      std::memmove(slots.slice(Index{op.to} * kPageTokens, op.tokens).data, from.data, from.bytes());
+      for (const PageCopy& copy : op.copies) {
+        const Tensor from = slots.slice(Index{copy.from} * kPageTokens, copy.tokens);
+        std::memmove(slots.slice(Index{copy.to} * kPageTokens, copy.tokens).data, from.data, from.bytes());
+      }
     }
   }
 }

@@ -8,7 +8,7 @@ namespace halfbyte::cpu {
 
 void run_scalar(Workers& workers, const Embed& op);
 void run_scalar(Workers& workers, const RotaryFactors& op);
-void run_scalar(Workers& workers, const CopyPage& op);
+void run_scalar(Workers& workers, const CopyPages& op);
 void run_scalar(Workers& workers, const Requantize& op);
 void run_scalar(Workers& workers, const RoundToBf16& op);
 void run_scalar(Workers& workers, const ExportCodes& op);

@@ -180,19 +180,37 @@ __global__ void rotate_backward_kernel(const __grid_constant__ RotateBackward op
   shares.row<float>(blockIdx.x)[threadIdx.x] = total;
 }
 
-/// A block for each page of each head's keys, and of its values.
-__global__ void copy_page_kernel(CopyPage op) {
+/// Copies that can be made at once, since none writes a page that another uses.
+struct IndependentCopies {
+  static constexpr int kMost = 256;
+
+  bool has_room_for(const PageCopy& next) const {
+    return count < kMost && std::none_of(
+                                copies, copies + count,
+                                [&](const PageCopy& copy) {
+                                  return copy.to == next.to || copy.to == next.from || copy.from == next.to;
+                                });
+  }
+
+  PageCopy copies[kMost];
+  int count = 0;
+};
+
+/// For each copy, a block for each page of each head's keys, and of its values.
+__global__ void copy_pages_kernel(KvStore kv, const __grid_constant__ IndependentCopies run) {
   await_inputs();
-  auto* store = static_cast<std::byte*>(blockIdx.y == 0 ? op.kv.keys : op.kv.values);
+  const PageCopy copy = run.copies[blockIdx.x];
+  auto* store = static_cast<std::byte*>(blockIdx.y % 2 == 0 ? kv.keys : kv.values);
   const int first = static_cast<int>(blockIdx.z) * kPageTokens;
+  if (first >= copy.tokens) return;
   const auto page = [&](int index) {
-    return reinterpret_cast<uint4*>(store + (blockIdx.x * op.kv.slots + Index{index} * kPageTokens + first) *
-                                                op.kv.row_bytes());
+    return reinterpret_cast<uint4*>(store + (blockIdx.y / 2 * kv.slots + Index{index} * kPageTokens + first) *
+                                                kv.row_bytes());
   };
   // An `Int8Page` has no rows.
-  const int tokens = op.kv.dtype == DType::kU8 ? kPageTokens : min(op.tokens - first, kPageTokens);
-  for (int piece = threadIdx.x; piece < tokens * op.kv.row_bytes() / 16; piece += blockDim.x)
-    page(op.to)[piece] = page(op.from)[piece];
+  const int tokens = kv.dtype == DType::kU8 ? kPageTokens : min(copy.tokens - first, kPageTokens);
+  for (int piece = threadIdx.x; piece < tokens * kv.row_bytes() / 16; piece += blockDim.x)
+    page(copy.to)[piece] = page(copy.from)[piece];
 }
 
 bool is_plain(const RotateAndStore& op) {
@@ -235,9 +253,16 @@ void enqueue(Context& context, const RotateBackward& op) {
   run(shape.heads, shape.kv_heads, op.forward.key_norm, op.d_key_norm);
 }
 
-void enqueue(Context& context, const CopyPage& op) {
-  if (op.tokens == 0) return;
-  context.launch(copy_page_kernel, {dim3(op.kv.heads, 2, ceil_div(op.tokens, kPageTokens)), kThreads}, op);
+void enqueue(Context& context, const CopyPages& op) {
+  for (auto next = op.copies.begin(); next != op.copies.end();) {
+    IndependentCopies run;
+    int pages = 1;
+    for (; next != op.copies.end() && run.has_room_for(*next); ++next) {
+      run.copies[run.count++] = *next;
+      pages = std::max(pages, ceil_div(next->tokens, kPageTokens));
+    }
+    context.launch(copy_pages_kernel, {dim3(run.count, 2 * op.kv.heads, pages), kThreads}, op.kv, run);
+  }
 }
 
 }  // namespace halfbyte::cuda

@@ -147,7 +147,8 @@ TEST_P(AttentionTest, PagedHasThePackedBits) {
     for (const Placed& sequence : placed) {
       tables.push_back(grown({prompt_pages.begin(), prompt_pages.begin() + shared}, sequence.qkv.rows));
       if (const int tail = group.prompt % kPageTokens; tail > 0) {
-        device().run(CopyPage{paged.op().kv, prompt_pages[shared], tables.back()[shared], tail});
+        const PageCopy copy{prompt_pages[shared], tables.back()[shared], tail};
+        device().run(CopyPages{paged.op().kv, {&copy, 1}});
       }
       const int count = static_cast<int>(sequence.qkv.rows) - 1 - group.prompt;
       if (count == 0) continue;
@@ -278,6 +279,31 @@ TEST_P(AttentionTest, Backward) {
       first += width;
     }
   }
+}
+
+TEST_P(AttentionTest, PagesAreCopiedInOrder) {
+  constexpr int kPages = 700;
+  constexpr int kCols = 16;
+  const KvStore kv = device().kv_store(DType::kBf16, Index{kPages} * kPageTokens, {1, 1, kCols});
+  const Tensor keys = dense(kv.keys, kv.dtype, kv.slots, kCols);
+  std::vector<std::uint16_t> expected(keys.size());
+  for (std::size_t index = 0; index < expected.size(); ++index)
+    expected[index] = static_cast<std::uint16_t>(index / kCols);
+  upload<std::uint16_t>(backend(), keys.data, expected);
+  // Copies that read and write what others do, and then more from one page than a launch takes.
+  constexpr int kShuffled = 100;
+  std::vector<PageCopy> copies;
+  for (const std::int32_t pair : random_indices(120, kShuffled * (kShuffled - 1), 1)) {
+    const int from = pair % kShuffled;
+    copies.push_back({from, (from + 1 + pair / kShuffled) % kShuffled, kPageTokens});
+  }
+  for (int page = kShuffled; page < kPages; ++page) copies.push_back({0, page, kPageTokens});
+  device().run(CopyPages{kv, copies});
+  const auto start = [&](int page) { return expected.begin() + Index{page} * kPageTokens * kCols; };
+  for (const PageCopy& copy : copies) std::copy_n(start(copy.from), copy.tokens * kCols, start(copy.to));
+  std::vector<std::uint16_t> actual(expected.size());
+  download<std::uint16_t>(backend(), actual, keys.data);
+  EXPECT_TRUE(actual == expected);
 }
 
 HB_ON_EVERY_DEVICE(AttentionTest);
