@@ -31,12 +31,6 @@ inline constexpr bool kCompilingForFp4 = true;
 inline constexpr bool kCompilingForFp4 = false;
 #endif
 
-/// A block's tile at each turn. They are dealt back and forth, which evens out the blocks' loads if the
-/// longest come first.
-HB_DEVICE int tile_of_turn(int turn) {
-  return static_cast<int>(turn * gridDim.x + (turn % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x));
-}
-
 HB_DEVICE int lane_index() { return static_cast<int>(threadIdx.x) % kWarp; }
 HB_DEVICE int warp_index() { return static_cast<int>(threadIdx.x) / kWarp; }
 HB_DEVICE Index thread_in_grid() { return Index{blockIdx.x} * blockDim.x + threadIdx.x; }

@@ -18,8 +18,8 @@ class Producer {
     admit_next_kernel();
     Pipeline ring;
 #pragma unroll 1
-    for (int turn = 0; tile_of_turn(turn) < tiles_.size(); ++turn) {
-      const Tile tile = tiles_[tile_of_turn(turn)];
+    for (int index = blockIdx.x; index < tiles_.size(); index += gridDim.x) {
+      const Tile tile = tiles_[index];
       int rows[kRounds];
       HB_UNROLL
       for (int round = 0; round < kRounds; ++round) {
@@ -29,7 +29,7 @@ class Producer {
 #pragma unroll 1
       for (int first = 0; first < job_.sum_squares; first += T::kDepth) {
         const Shared stage = ring.acquire();
-        if (turn > 0 || first >= preloaded) load_weights(ring, stage, tile, first);
+        if (index != blockIdx.x || first >= preloaded) load_weights(ring, stage, tile, first);
         if constexpr (T::kTakesCodes) {
           load_codes(stage, rows, first);
         } else {

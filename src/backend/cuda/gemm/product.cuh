@@ -11,17 +11,18 @@
 
 namespace halfbyte::cuda {
 
+/// An expert's last tile is often nearly empty, and then takes a narrower product.
 template <typename T, bool Expands>
 HB_DEVICE void consume(const Job& job, const TileTable<T>& tiles, int group) {
-  constexpr int kNarrow = T::kNarrow;
+  constexpr int kNarrow = T::kTokens >= 64 && T::kSquares > 1 ? 32 : T::kTokens;
   // Widening leaves no registers for a third width.
   constexpr int kHalf = T::kMovesRegisters && T::kFormat == Format::kBf16 ? T::kTokens / 2 : T::kTokens;
   job.await_operands();
   admit_next_kernel();
   typename T::Pipeline ring;
 #pragma unroll 1
-  for (int turn = 0; tile_of_turn(turn) < tiles.size(); ++turn) {
-    const Tile tile = tiles[tile_of_turn(turn)];
+  for (int index = blockIdx.x; index < tiles.size(); index += gridDim.x) {
+    const Tile tile = tiles[index];
     const int rows = kNarrow < T::kTokens ? __shfl_sync(kAllLanes, tile.rows, 0) : T::kTokens;
     if (kNarrow < T::kTokens && rows <= kNarrow) {
       Consumer<T, kNarrow, Expands>(job, tile, group).run(ring);
@@ -60,24 +61,20 @@ void launch_product(Context& context, const Product& product) {
   const int down = squares_down(product.weight);
   const int across = squares_across(product.weight);
   const int outputs = Transposed ? across : down;
-  const int tiles_across = ceil_div(outputs, T::kSquares);
-  const Index rows = product.y.rows;
-  const Index tiles_down = product.offsets ? std::min(rows, rows / T::kTokens + product.weight.experts)
-                                           : ceil_div(rows, T::kTokens);
-  const Index most_tiles = tiles_down * tiles_across;
-  // With more, the blocks' loads are even enough, and a deferred tile's weights would have left L2.
-  constexpr Index kFewTurns = 3;
   const Job job{product,
                 outputs,
                 Transposed ? down : across,
-                tiles_across,
+                ceil_div(outputs, T::kSquares),
                 Transposed ? 1 : across,
                 Transposed ? across : 1,
                 static_cast<std::uint32_t>(product.x.stride / Eight::kSize),
                 product.offsets == nullptr || context.settle_offsets(product.offsets),
                 product.expand.count > 0 && context.follows_shrink(),
-                product.rows_per_expert <= T::kTokens,
-                product.offsets != nullptr && most_tiles <= kFewTurns * context.processors()};
+                product.rows_per_expert <= T::kTokens};
+  const Index rows = product.y.rows;
+  const Index tiles_down = product.offsets ? std::min(rows, rows / T::kTokens + product.weight.experts)
+                                           : ceil_div(rows, T::kTokens);
+  const Index most_tiles = tiles_down * job.tiles_across;
   const Index blocks = std::min<Index>(most_tiles, context.processors() * T::kResidents);
   const int shared_bytes = T::shared_bytes(product.weight.experts);
   const bool is_few = most_tiles <= context.processors();

@@ -45,8 +45,6 @@ struct Tiling {
       kHopper && (kTokens <= 16 || kTokens * kDepth <= 64) ? kWarp : kGroupThreads;
   static constexpr int kThreads = kConsumers + kProducers;
   static constexpr bool kMovesRegisters = kHopper && kSlices * kTokens >= 256;
-  /// An expert's last tile is often nearly empty, and then takes a narrower product.
-  static constexpr int kNarrow = kTokens >= 64 && kSquares > 1 ? 32 : kTokens;
 
   // A stage: `depth` panels of tokens, the weights' squares, and (in a tile's last) the tokens' outer scales.
   // As codes, the tokens of four squares fill one panel, and their block scales follow it.
@@ -88,7 +86,6 @@ struct Job : Product {
   bool starts_early;        ///< Whether the tiles, and so the first weights, are known before its turn.
   bool runs_beside_shrink;  ///< Whether all but the adapters' thin tensors are ready when it starts.
   bool reads_weights_once;
-  bool defers_narrow_tiles;  ///< To the end, so that they go to the blocks with the least to do.
 
   HB_DEVICE void await_operands() const {
     if (!runs_beside_shrink) await_earlier_kernels();
@@ -117,65 +114,47 @@ class TileTable {
           product.offsets ? product.offsets[expert] : expert * static_cast<int>(product.y.rows);
     }
     __syncthreads();
-    if (warp_index() == 0) count_tiles(kHasNarrow && product.defers_narrow_tiles);
+    if (warp_index() == 0) count_tiles();
     __syncthreads();
   }
 
-  HB_DEVICE int size() const {
-    return (entries_[experts_].tiles() + entries_[experts_].deferred()) * across_;
-  }
+  HB_DEVICE int size() const { return entries_[experts_].tiles_before * across_; }
 
   /// Neighbouring indices share weights, in bands of tokens that stay in L2 while the weights stream by.
   HB_DEVICE Tile operator[](int index) const {
     constexpr int kBand = 2048 / T::kTokens;
-    const int first_deferred = entries_[experts_].tiles() * across_;
-    const bool is_deferred = kHasNarrow && index >= first_deferred;
-    const auto first_of = [&](const Entry& entry) {
-      return is_deferred ? first_deferred + entry.deferred() * across_ : entry.tiles() * across_;
-    };
     int expert = 0;
     for (int end = experts_; end - expert > 1;) {
       const int middle = (expert + end) / 2;
-      const bool is_before = first_of(entries_[middle]) <= index;
+      const bool is_before = entries_[middle].tiles_before * across_ <= index;
       expert = is_before ? middle : expert;
       end = is_before ? end : middle;
     }
     const Entry own = entries_[expert];
     const Entry next = entries_[expert + 1];
-    const int local = index - first_of(own);
-    const int tiles = next.tiles() - own.tiles();
-    const auto tile = [&](int down, int along) -> Tile {
-      const int first_row = own.first_row + down * T::kTokens;
-      return {expert, first_row, min(T::kTokens, next.first_row - first_row), along * T::kSquares};
-    };
-    if (is_deferred || tiles == 1) return tile(is_deferred ? tiles : 0, local);
+    const int local = index - own.tiles_before * across_;
+    const int first_square = local * T::kSquares;
+    if (next.tiles_before - own.tiles_before == 1)
+      return {expert, own.first_row, next.first_row - own.first_row, first_square};
     const int band = local / (kBand * across_) * kBand;
-    const int width = min(kBand, tiles - band);
+    const int width = min(kBand, next.tiles_before - own.tiles_before - band);
     const int within = local - band * across_;
-    return tile(band + within % width, within / width);
+    const int first_row = own.first_row + (band + within % width) * T::kTokens;
+    return {expert, first_row, min(T::kTokens, next.first_row - first_row), within / width * T::kSquares};
   }
 
  private:
-  static constexpr bool kHasNarrow = T::kNarrow < T::kTokens;
-  /// Two counts share a word, so that one prefix sum serves both. An expert defers at most one tile.
-  static constexpr int kTileUnit = kHasNarrow ? 2 * kMaxExperts : 1;
-
   struct Entry {
-    HB_DEVICE int tiles() const { return static_cast<int>(before / kTileUnit); }
-    HB_DEVICE int deferred() const { return static_cast<int>(before % kTileUnit); }
-
     int first_row;
-    unsigned before;  ///< The earlier experts' tiles along the tokens.
+    int tiles_before;  ///< Along the tokens.
   };
 
-  HB_DEVICE void count_tiles(bool defers) {
+  HB_DEVICE void count_tiles() {
     const int run = ceil_div(experts_, kWarp);
     const int first = min(lane_index() * run, experts_);
     const int end = min(first + run, experts_);
     const auto tiles_of = [&](int e) {
-      const int rows = entries_[e + 1].first_row - entries_[e].first_row;
-      const bool ends_narrow = defers && rows % T::kTokens > 0 && rows % T::kTokens <= T::kNarrow;
-      return rows / T::kTokens * kTileUnit + (ends_narrow ? 1 : rows % T::kTokens > 0 ? kTileUnit : 0);
+      return ceil_div(entries_[e + 1].first_row - entries_[e].first_row, T::kTokens);
     };
     int total = 0;
 #pragma unroll 1
@@ -183,10 +162,10 @@ class TileTable {
     total = warp_prefix(total) - total;
 #pragma unroll 1
     for (int expert = first; expert < end; ++expert) {
-      entries_[expert].before = total;
+      entries_[expert].tiles_before = total;
       total += tiles_of(expert);
     }
-    if (lane_index() == kWarp - 1) entries_[experts_].before = total;
+    if (lane_index() == kWarp - 1) entries_[experts_].tiles_before = total;
   }
 
   Entry* entries_;

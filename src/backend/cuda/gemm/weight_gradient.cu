@@ -61,6 +61,11 @@ HB_DEVICE void sort_experts(const WeightGradient& op) {
   __syncthreads();
 }
 
+/// Tiles are dealt from the longest down, back and forth over the blocks, which evens out their loads.
+HB_DEVICE int tile_of_turn(int turn) {
+  return static_cast<int>(turn * gridDim.x + (turn % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x));
+}
+
 template <typename T>
 struct Tile {
   HB_DEVICE Tile(const WeightGradient& op, int index)
