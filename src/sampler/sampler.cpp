@@ -201,12 +201,8 @@ void Sampler::refresh(KvOnUpdate policy) {
 
 Index Sampler::step() {
   if (settled_failure_) std::rethrow_exception(std::exchange(settled_failure_, nullptr));
-  launch();
+  start_step();
   return finish() + std::exchange(settled_tokens_, 0);
-}
-
-void Sampler::start_step() {
-  if (!settled_failure_) launch();
 }
 
 void Sampler::settle() {
@@ -218,8 +214,8 @@ void Sampler::settle() {
   }
 }
 
-void Sampler::launch() {
-  if (in_flight_ != nullptr || scheduler_.active() == 0) return;
+void Sampler::start_step() {
+  if (in_flight_ != nullptr || settled_failure_ || scheduler_.active() == 0) return;
   if (shared_ != nullptr) take_shared_memory();
   const Schedule& schedule = scheduler_.schedule();
   ensure(!schedule.batch.spans.empty(), "the sampler has work, but can schedule none of it");

@@ -76,7 +76,6 @@ class Sampler final : public RolloutSource {
   void take_shared_memory();
   void add_drafts(const Schedule& schedule);
   void make_copies(const Schedule& schedule);
-  void launch();
   void enqueue(const Schedule& schedule);
   Index finish();
   /// Finishes a step that `start_step` began, ahead of a change. The next `step` reports how it went.

@@ -242,7 +242,8 @@ class _Driver:
 
     def _evaluate_if_due(self, step: int) -> None:
         every, folder = self.config.eval.every, self._folder
-        is_due = step == self._steps or (every and step % every == 0 if step else self.config.eval.at_start)
+        is_scheduled = self.config.eval.at_start if step == 0 else every > 0 and step % every == 0
+        is_due = is_scheduled or step == self._steps
         completions = folder.eval_samples_of(step)
         if not self._evaluates or not is_due or completions.exists():
             return
