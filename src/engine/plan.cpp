@@ -155,6 +155,7 @@ class Attempt {
     plan_.kv_room = plan_.kv_tokens + std::max<Index>(spare - cache_.rounding_bytes(), 0) / token_bytes() /
                                           kPageTokens * kPageTokens;
     plan_.kv_tokens = std::min(wanted_kv_, plan_.kv_room);
+    plan_.activations = scorer_sizes(trains_);
     list();
     return plan_;
   }
@@ -239,6 +240,9 @@ class Attempt {
     for (list(); device_room() < kept_free && plan_.kv_tokens > least_kv(); list())
       plan_.kv_tokens -= kPageTokens;
     plan_.kv_room = plan_.kv_tokens;
+    plan_.activations =
+        Scorer::filling(trainer_, plan_.engine, plan_.capacity.is_gpu, scorer_sizes(true),
+                        plan_.shared_bytes - Gradients::measure(model_.parameters, plan_.state));
     return plan_;
   }
 
@@ -249,9 +253,12 @@ class Attempt {
   Index sampler_bytes(Index kv_tokens) const {
     return Sampler::measure(model_, plan_.engine, plan_.cache_demand, kv_tokens / kPageTokens);
   }
+  Activations::Sizes scorer_sizes(bool for_backward) const {
+    return Scorer::sizes_for(plan_.engine, for_backward, for_backward && settings_.algorithm.replay_routes,
+                             rollouts_ * longest_, longest_);
+  }
   Index scorer_bytes(bool for_backward) const {
-    return Scorer::measure(trainer_, plan_.engine, plan_.capacity.is_gpu, for_backward,
-                           for_backward && settings_.algorithm.replay_routes, rollouts_ * longest_, longest_);
+    return Scorer::measure(trainer_, plan_.engine, plan_.capacity.is_gpu, scorer_sizes(for_backward));
   }
 
   /// Lists what sampling takes beyond the memory that it borrows. A pending gradient leaves room for one

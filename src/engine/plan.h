@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "model/activations.h"
 #include "trainer/state.h"
 
 namespace halfbyte {
@@ -48,6 +49,7 @@ struct MemoryPlan {
   /// Of the `PhaseMemory` in which the KV cache takes turns with the gradients and the trainer's activations;
   /// 0 if each has its own.
   Index shared_bytes = 0;
+  Activations::Sizes activations{};  ///< The trainer's.
   std::vector<PlanLine> lines;
 };
 

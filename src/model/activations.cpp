@@ -108,6 +108,14 @@ class LayerLayout {
     return layer;
   }
 
+  /// Replaces only the buffers that attention writes.
+  void take_attention(Index rows, LayerActivations& layer) {
+    if (!mixer_.has_attention) return;
+    layer.log_sum = table("log_sum", DType::kF32, rows, model_.config.attention_shape().heads);
+    (mixer_.has_gates ? layer.ungated : layer.attended.plain) =
+        activation(mixer_.has_gates ? "ungated" : "attended", rows, mixer_.attended);
+  }
+
  private:
   DType type() const { return model_.precision.activation_type(); }
 
@@ -209,11 +217,15 @@ Activations::Activations(Arena& arena, const Model& model, const Sizes& wanted) 
     const std::string prefix = concat("layers.", index, ".");
     LayerLayout own(arena, model, index, 1, prefix);
     LayerActivations& layer = layers[index];
-    layer = sizes.keep == Keep::kEverything ? own.take_mlp_inputs(sizes.rows) : shared;
-    if (sizes.keep >= Keep::kOutputs) layer = own.take(sizes, layer);
-    if (sizes.keep == Keep::kLayerInputs && index > 0) {
+    const Keep keep = sizes.keep_of(index, config.depth());
+    layer = keep == Keep::kEverything ? own.take_mlp_inputs(sizes.rows) : shared;
+    layer.keep = keep;
+    if (keep >= Keep::kOutputs) {
+      layer = own.take(sizes, layer);
+    } else if (keep != Keep::kNothing && index > 0) {
       layer.input = arena.take_rows(prefix + "input", type, sizes.rows, config.hidden);
     }
+    if (keep == Keep::kAttention) own.take_attention(sizes.rows, layer);
     if (sizes.cache_slots > 0)
       take_cache(arena, prefix, model.cache.layers[index], *this, state_column, layer);
     state_column += model.cache.layers[index].recurrent_floats();

@@ -36,7 +36,17 @@ struct DeltaActivations {
   Tensor drafted_gates;
 };
 
+/// What a forward pass leaves behind.
+enum class Keep : std::uint8_t {
+  kNothing,      ///< The layers share one set of buffers.
+  kLayerInputs,  ///< Backward runs each layer's forward again...
+  kAttention,    ///< ...or all of it but attention, whose output spares the most time for its bytes.
+  kOutputs,      ///< All but the inputs of the MLPs' products, which backward rebuilds from the rest.
+  kEverything,
+};
+
 struct LayerActivations {
+  Keep keep = Keep::kNothing;
   Tensor input;  ///< The residual stream as it enters the layer.
   LinearInput attention_input;
   Tensor qkv;
@@ -60,14 +70,6 @@ struct LayerActivations {
   MlpActivations direct;
 };
 
-/// What a forward pass leaves behind.
-enum class Keep : std::uint8_t {
-  kNothing,      ///< The layers share one set of buffers.
-  kLayerInputs,  ///< Backward runs each layer's forward again.
-  kOutputs,      ///< All but the inputs of the MLPs' products, which backward rebuilds from the rest.
-  kEverything,
-};
-
 struct Activations {
   struct Sizes {
     Index rows = 0;
@@ -77,6 +79,14 @@ struct Activations {
     std::optional<int> only_layer{};  ///< With Keep::kEverything: no other layer has buffers.
     CacheLayout cache{};              ///< For paged batches, as is the next.
     Index draft_rows = 0;             ///< The most in a batch with drafts.
+    /// With Keep::kLayerInputs, how many times a layer keeps more: kAttention for each in turn, and then
+    /// kOutputs. The last layer needs neither, since backward finds the shared buffers as it left them.
+    int upgrades = 0;
+
+    Keep keep_of(int layer, int depth) const {
+      if (keep != Keep::kLayerInputs || layer == depth - 1 || layer >= upgrades) return keep;
+      return layer + depth - 1 < upgrades ? Keep::kOutputs : Keep::kAttention;
+    }
   };
 
   Activations() = default;

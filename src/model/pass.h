@@ -26,6 +26,7 @@ struct Pass {
   StagedBatch batch;
   const InputFilter* filter = nullptr;  ///< Optional: for calibration, and for imitating other engines.
   bool has_drafts = false;              ///< Whether any span has drafted rows.
+  bool is_recomputing = false;          ///< Then only what backward reads and has not kept is computed.
 
   Index tokens() const { return batch.tokens.rows; }
 

@@ -84,11 +84,12 @@ void backward(const BackwardPass& pass, const Tensor& order, const Tensor& sorte
   const ParameterTable& ids = pass.model.parameters;
   pass.backend.zero(pass.d_residual.data, pass.d_residual.bytes());
   pass.norm_backward({.direct = pass.d_normed}, activations.output, ids.final_norm);
+  Pass again = static_cast<const Pass&>(pass);
+  again.is_recomputing = true;
   const int last = pass.model.config.depth() - 1;
   for (int layer = last; layer >= 0; --layer) {
-    if (activations.sizes.keep == Keep::kLayerInputs && layer != last) {
-      layer_forward(pass, layer, activations.layers[layer].input, {});
-    }
+    const LayerActivations& buffers = activations.layers[layer];
+    if (buffers.keep < Keep::kOutputs && layer != last) layer_forward(again, layer, buffers.input, {});
     mlp_backward(pass, layer);
     attention_backward(pass, layer);
   }

@@ -43,7 +43,8 @@ Index Supervision::measure(const ModelConfig& teacher, const Settings& settings,
   const Index longest = longest_rollout(settings, teacher, longest_prompt);
   const Index total = Index{settings.rl.prompts} * settings.rl.group * longest;
   return weight_bytes(model) + Weights::measure_staging(model) +
-         Scorer::measure(model, engine, capacity.is_gpu, false, false, total, longest);
+         Scorer::measure(model, engine, capacity.is_gpu,
+                         Scorer::sizes_for(engine, false, false, total, longest));
 }
 
 TokenLoss Supervision::loss(const Scores& scores, std::size_t token) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "core/check.h"
@@ -68,24 +69,39 @@ Scorer::Scorer(Backend& backend, const Model& model, const Weights& weights, con
 
 void Scorer::replay_routes() { replays_routes_ = true; }
 
-Index Scorer::measure(const Model& model, const EngineSettings& settings, bool is_gpu, bool for_backward,
-                      bool replay_routes, Index total, Index longest) {
-  const Activations::Sizes sizes{rows_for(settings, total, longest),
-                                 keep_for(settings.recompute, for_backward), 0, replay_routes};
+Index Scorer::measure(const Model& model, const EngineSettings& settings, bool is_gpu,
+                      const Activations::Sizes& sizes) {
   return Arena::measure([&](Arena& arena) { const Buffers buffers(arena, model, settings, sizes, is_gpu); });
+}
+
+Activations::Sizes Scorer::sizes_for(const EngineSettings& settings, bool for_backward, bool replay_routes,
+                                     Index total, Index longest) {
+  return {rows_for(settings, total, longest), keep_for(settings.recompute, for_backward), 0, replay_routes};
+}
+
+Activations::Sizes Scorer::filling(const Model& model, const EngineSettings& settings, bool is_gpu,
+                                   Activations::Sizes sizes, Index room) {
+  if (sizes.keep != Keep::kLayerInputs) return sizes;
+  const auto counts = std::views::iota(1, 2 * model.config.depth() - 1);
+  const auto fits = [&](int upgrades) {
+    sizes.upgrades = upgrades;
+    return measure(model, settings, is_gpu, sizes) <= room;
+  };
+  sizes.upgrades = static_cast<int>(std::ranges::partition_point(counts, fits) - counts.begin());
+  return sizes;
 }
 
 void Scorer::reserve(Index total, Index longest) {
   const Activations::Sizes held = buffers_.activations.sizes;
-  const Index needed = rows_for(settings_, total, longest);
-  if (needed <= held.rows && held.replay_routes == replays_routes_) return;
+  Activations::Sizes sizes = sizes_for(settings_, gradients_ != nullptr, replays_routes_, total, longest);
+  if (sizes.rows <= held.rows && held.replay_routes == replays_routes_) return;
   buffers_ = {};
   latest_rows_ = 0;
   arena_.clear();
 
-  const Activations::Sizes sizes{.rows = std::max(needed, held.rows),
-                                 .keep = keep_for(settings_.recompute, gradients_ != nullptr),
-                                 .replay_routes = replays_routes_};
+  sizes.rows = std::max(sizes.rows, held.rows);
+  if (shared_ != nullptr)
+    sizes = filling(model_, settings_, backend_.is_gpu(), sizes, std::ssize(shared_->for_training()));
   Buffers buffers;
   const auto layout = [&](Arena& arena) {
     buffers = Buffers(arena, model_, settings_, sizes, backend_.is_gpu());

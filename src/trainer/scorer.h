@@ -37,9 +37,15 @@ class Scorer {
   Scorer(Backend& backend, const Model& model, const Weights& weights, const EngineSettings& settings,
          const Gradients* gradients = nullptr, PhaseMemory* shared = nullptr);
 
-  /// What `reserve` would allocate.
-  static Index measure(const Model& model, const EngineSettings& settings, bool is_gpu, bool for_backward,
-                       bool replay_routes, Index total, Index longest);
+  /// Of the activations that `reserve` would allocate.
+  static Activations::Sizes sizes_for(const EngineSettings& settings, bool for_backward, bool replay_routes,
+                                      Index total, Index longest);
+  /// The same, but keeping as much of what backward would compute again as fits in `room`. `reserve` does
+  /// that in a `PhaseMemory`, whose rest would lie idle.
+  static Activations::Sizes filling(const Model& model, const EngineSettings& settings, bool is_gpu,
+                                    Activations::Sizes sizes, Index room);
+  static Index measure(const Model& model, const EngineSettings& settings, bool is_gpu,
+                       const Activations::Sizes& sizes);
 
   /// Forces the routes that a rollout has recorded, from now on.
   void replay_routes();

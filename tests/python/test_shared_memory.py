@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support import open_engine, sampling, train, untimed, weights
+from stateful_models import CONFIGS, SMALL
+from support import make_model, open_engine, sampling, train, untimed, weights
 
 from halfbyte import _core
 from halfbyte._config import load_config
@@ -15,12 +16,20 @@ FIXED |= {
 }
 
 
+def plan_of(model, settings, longest_prompt=1024):
+    native = load_config(None, {"model": model}, settings).settings
+    return _core.plan(model, native, True, _core.Capacity.free(native), longest_prompt)
+
+
+def bytes_of(plan, *names):
+    return sum(line["bytes"] for line in plan["lines"] if line["name"].startswith(names))
+
+
 def squeezed(model, device, longest_prompt=1024):
     """Settings under which there is room for all but the cache, and only just."""
     settings = FIXED | {"engine.device": device, "engine.offload": "off", "sampling.max_tokens": 40}
-    native = load_config(None, {"model": model}, settings).settings
-    plan = _core.plan(model, native, True, _core.Capacity.free(native), longest_prompt)
-    cache = sum(line["bytes"] for line in plan["lines"] if line["name"] == "KV cache")
+    plan = plan_of(model, settings, longest_prompt)
+    cache = bytes_of(plan, "KV cache")
     assert not plan["shared_bytes"]
     return settings, settings | {"engine.device_memory_gib": (plan["device_bytes"] - cache + 2**20) / 2**30}
 
@@ -67,3 +76,37 @@ def test_a_run_has_the_same_bytes(tiny_model, tmp_path, device, more, caplog):
         assert ("takes turns" in caplog.text) == (name == "tight")
     assert [row["grad_norm"] for row in rows[0]] == [row["grad_norm"] for row in rows[1]]
     assert weights(tmp_path / "roomy") == weights(tmp_path / "tight")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen2_moe", "qwen3_5_moe_text", "gemma3_text", "gpt_oss"])
+def test_the_trainer_keeps_what_fits_in_the_caches_room(tmp_path, device, family):
+    config = {**SMALL, "model_type": family, "shared_expert_intermediate_size": 32, **CONFIGS.get(family, {})}
+    if "layer_types" in config:
+        config["layer_types"] = 2 * config["layer_types"]
+    model = make_model(tmp_path, **config | {"num_hidden_layers": 4})
+    settings = FIXED | {"engine.device": device, "engine.offload": "off", "engine.max_sequences": 1}
+    settings |= {"engine.micro_batch_tokens": 1024, "engine.kv_tokens": 1024, "sampling.max_tokens": 8}
+
+    def backpropagate(settings):
+        """The gradients, and how many layers keep attention's output alone, and all their outputs."""
+        engine = open_engine(model, settings, training=True, poison=True)
+        engine.accumulate_likelihood(PROMPTS[:4], [list(range(220))] * 4)
+        names = [name.split(".")[1:3] for name in engine.scorer_buffers() if name.startswith("layers.")]
+        attending, whole = ({layer for layer, name in names if name == own} for own in ("log_sum", "middle"))
+        return engine.gradients(), (len(attending - whole), len(whole))
+
+    expected, kept = backpropagate(settings)
+    assert kept == (0, 0)
+    plan, larger = plan_of(model, settings), plan_of(model, settings | {"engine.kv_tokens": 2048})
+    token_bytes = (bytes_of(larger, "KV cache") - bytes_of(plan, "KV cache")) / 1024
+    lacking = bytes_of(plan, "gradients", "trainer's") - bytes_of(plan, "KV cache", "sampler's")
+    seen = []
+    for share in (0.1, 0.5, 0.7, 0.9, 2):
+        tokens = 1024 + (lacking + share * bytes_of(plan, "trainer's")) / token_bytes
+        tight = settings | {"engine.kv_tokens": int(tokens)}
+        tight["engine.device_memory_gib"] = (plan_of(model, tight)["device_bytes"] - 2**16) / 2**30
+        gradients, kept = backpropagate(tight)
+        np.testing.assert_equal(gradients, expected)
+        seen.append(kept)
+    assert seen[0][0] > seen[0][1] == 0 and seen[-1] == (0, 3)
+    assert any(0 < whole < 3 for _, whole in seen)

@@ -61,7 +61,7 @@ Branch attention_forward(const Pass& pass, int layer, const Tensor& residual, co
   pass.add_norm(residual, pending, block.buffers.input, block.ids.attention_norm, block.input);
   pass.linear(block.ids.qkv, block.input, block.rotate.qkv);
   pass.backend.run(block.rotate);
-  pass.backend.run(block.attend);
+  if (!pass.is_recomputing || block.buffers.keep < Keep::kAttention) pass.backend.run(block.attend);
   if (block.rotate.has_gates) pass.backend.run(block.gate());
   pass.quantize(block.attended);
   pass.linear(block.ids.output, block.attended, block.projected);

@@ -17,27 +17,26 @@ class Mlp {
         hidden_(pass.fit(buffers.hidden, rows, width_, {ids.down})),
         output_(buffers.output.top(rows)) {}
 
-  void forward(const Pass& pass, const LinearInput& x) const {
+  void forward(const Pass& pass, const LinearInput& x, bool needs_output = true) const {
     pass.linear(ids_.gate_up, x, gate_up_, map_);
     activate(pass);
-    pass.linear(ids_.down, hidden_, output_, {.offsets = map_.offsets});
+    if (needs_output) pass.linear(ids_.down, hidden_, output_, {.offsets = map_.offsets});
   }
 
   void backward(const BackwardPass& pass, const LinearInput& x, const MlpGradients& d, const Tensor& d_y,
                 const Tensor& d_x, bool add_to_x) const {
     const Tensor d_hidden = corner(d.hidden, rows_, width_);
     const Tensor d_gate_up = corner(d.gate_up, rows_, 2 * width_);
-    if (pass.activations.sizes.keep == Keep::kOutputs) activate(pass);
     pass.linear_backward(ids_.down, hidden_, d_y, d_hidden, {.offsets = map_.offsets});
     pass.backend.run(SwiGluBackward{d_hidden, gate_up_, d_gate_up, gating_});
     pass.linear_backward(ids_.gate_up, x, d_gate_up, d_x, map_, add_to_x);
   }
 
- private:
   void activate(const Pass& pass) const {
     pass.produce(SwiGlu{.gate_up = gate_up_, .gating = gating_}, hidden_);
   }
 
+ private:
   Gating gating_;
   MlpIds ids_;
   RowMap map_;
@@ -134,15 +133,20 @@ Branch mlp_forward(const Pass& pass, int layer, const Branch& pending) {
     pass.backend.run(route);
     block.routed().forward(pass, block.input);
   }
-  if (block.ids.direct) block.direct().forward(pass, block.input);
+  // Backward reads an MLP's output only for the gradient of what weighs or normalizes it.
+  const bool needs_output = !pass.is_recomputing || block.ids.routed || block.ids.mlp_output_norm != kAbsent;
+  if (block.ids.direct) block.direct().forward(pass, block.input, needs_output);
   if (block.ids.routed) return block.mixture();
   return pass.branch(block.spec, block.buffers.direct.output.top(block.tokens), block.ids.mlp_output_norm);
 }
 
 void mlp_backward(const BackwardPass& pass, int layer) {
   const MlpBlock block(pass, layer);
-  if (pass.activations.sizes.keep == Keep::kOutputs)
+  if (block.buffers.keep == Keep::kOutputs) {
     pass.add_norm(block.buffers.middle, {}, {}, block.ids.mlp_norm, block.input);
+    if (block.ids.routed) block.routed().activate(pass);
+    if (block.ids.direct) block.direct().activate(pass);
+  }
   Branch d_input{.direct = pass.d_normed};
   if (block.ids.routed) {
     d_input = experts_backward(pass, block);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "tools/simulator/cards.h"
 
@@ -102,12 +103,19 @@ Costs::Costs(const Scenario& scenario, const Model& model, const Placement& plac
   const Algorithm& algorithm = scenario.settings.algorithm;
   const double updates = algorithm.updates_per_batch;
   const double scorings = 1 + (updates - 1) / updates + (algorithm.kl_beta > 0 || algorithm.log_kl ? 1 : 0);
-  const double forwards = scorings + (placement.recompute == Recompute::kLayers ? 1 : 0);
-  const double traffic_passes = placement.recompute == Recompute::kInputs ? 2 : 1;
-  train_row_ =
-      forwards * forward_row_ + totals.layer_backward_flops / rates.backward + traffic_passes * row_traffic;
+  const auto share_below = [&](Keep keep) {
+    const auto is_below = [&](int layer) {
+      return placement.activations.keep_of(layer, config.depth()) < keep;
+    };
+    return static_cast<double>(std::ranges::count_if(std::views::iota(0, config.depth()), is_below)) / layers;
+  };
+  const double recomputed = share_below(Keep::kOutputs);
+  const double rebuilt = share_below(Keep::kEverything) - recomputed;
+  train_row_ = (scorings + recomputed) * forward_row_ + totals.layer_backward_flops / rates.backward +
+               (1 + rebuilt) * row_traffic;
   train_target_ = scorings * forward_head + totals.head_backward_flops / rates.backward;
-  train_pair_ = forwards * forward_pair_ + kAttentionBackward * pair_flops / rates.attention_backward;
+  train_pair_ = (scorings + share_below(Keep::kAttention)) * forward_pair_ +
+                kAttentionBackward * pair_flops / rates.attention_backward;
 
   const double link = scenario.setup.link_gbps > 0 ? scenario.setup.link_gbps * 1e9 : card.link;
   const double remote = (1 - 1.0 / trainers_) / link;  // For each byte that the trainers share out.

@@ -131,7 +131,7 @@ Placement::Placement(const Scenario& scenario, const Model& model) {
   if (const Index states = cache.states(kv_tokens / kPageTokens); states > 0)
     sequences = static_cast<int>(std::min<Index>(sequences, states));
   micro_batch_tokens = trainer.engine.micro_batch_tokens;
-  recompute = trainer.engine.recompute;
+  activations = trainer.activations;
   state = trainer.state;
 
   const Index longest =

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/model.h"
+#include "model/activations.h"
 #include "tools/simulator/scenario.h"
 #include "trainer/state.h"
 
@@ -16,7 +16,7 @@ struct Placement {
   int sequences = 0;    ///< The most that it runs at once: each may need one of its cache's states.
   int prefill_tokens = 0;
   int micro_batch_tokens = 0;
-  Recompute recompute = Recompute::kLayers;
+  Activations::Sizes activations;
   StateLayout state;
   /// One trainer cannot hold all the gradients, as the engine's must. The scenario then assumes that they can
   /// be shared out.
