@@ -1,15 +1,20 @@
 import math
 import os
+import pickle
 import select
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from halfbyte._data import DataSettings, load_dataset
 from halfbyte._errors import InputError
 from halfbyte._rewards import Batch, Completion, RewardPool, RewardSettings
+from halfbyte._rewards.grader import Grader
+from halfbyte._rewards.process import ServiceProcess
 
 CHAT = [{"role": "user", "content": "Q"}]
 FUNCTIONS = """
@@ -285,3 +290,31 @@ def test_reasoning_gym_tasks():
     assert len(rows) == 3 and rows == load_dataset(settings).rows
     with open_pool("reasoning-gym") as pool:
         assert grade(pool, rows[0], [f"<answer>{rows[0].label}</answer>", "Answer: none"]) == [1.0, 0.0]
+
+
+def test_sympy_loads_before_the_first_answer_that_needs_it(row):
+    def children_of(parent):
+        statuses = {}
+        for path in Path("/proc").glob("[0-9]*/status"):
+            with suppress(OSError):
+                statuses[int(path.parent.name)] = path.read_text()
+        return {pid for pid, status in statuses.items() if f"PPid:\t{parent}\n" in status}
+
+    others = children_of(os.getpid())
+    with open_pool("math") as pool:
+        (worker,) = children_of(os.getpid()) - others
+        (comparer,) = children_of(worker)
+        assert grade(pool, row, [r"\boxed{\sqrt{16}}", r"\boxed{\sqrt{15}}"]) == [1, 0]
+        assert children_of(worker) == {comparer}
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_process_that_dies_before_its_first_use_is_started_again(is_loaded):
+    process = ServiceProcess(Grader, pickle.dumps(({0: "exact"}, {}, 1.0)))
+    process.launch()
+    first = process._child
+    assert not is_loaded or process.has_spoken(60)
+    first.kill()
+    os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)
+    assert list(process.start()) == [0] and process._child.poll() is None
+    process.stop()

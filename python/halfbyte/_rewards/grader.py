@@ -11,6 +11,7 @@ from halfbyte._errors import InputError
 from halfbyte._rewards.calling import Call, Outcome, RewardFunction, failure_of
 from halfbyte._rewards.loading import users_traceback
 from halfbyte._rewards.signature import Signature
+from halfbyte._rewards.symbolic import warm_up
 from halfbyte._user_code import new_event_loop, within
 
 
@@ -24,6 +25,8 @@ class Request(NamedTuple):
 class Grader:
     """Runs calls one after another, and sends each one's outcomes before it starts the next."""
 
+    runs_builtins = True
+
     def __init__(self, pickled: bytes) -> None:
         try:
             rewards, extra, self._timeout = pickle.loads(pickled)
@@ -33,6 +36,8 @@ class Grader:
                 + users_traceback(error)
             ) from None
         self._functions = {index: RewardFunction(reward, extra) for index, reward in rewards.items()}
+        if "math" in rewards.values() and self.runs_builtins:
+            warm_up()
 
     def describe(self) -> dict[int, Signature]:
         return {index: function.signature for index, function in self._functions.items()}
@@ -61,6 +66,8 @@ class Grader:
 
 class AsyncGrader(Grader):
     """Runs calls side by side. Sends None when it can take another, and (number, outcomes) as each ends."""
+
+    runs_builtins = False
 
     def serve(self, connection: Any) -> None:
         tasks = set()

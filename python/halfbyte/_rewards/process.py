@@ -55,20 +55,27 @@ class ServiceProcess:
         self._recipe = (service, arguments)
         self._child: subprocess.Popen[bytes] | None = None
         self._description: Any = None
-        self._cancelled = False
+        self._is_ready = self._cancelled = False
         self._send_timeout = 0.0
         self._lock = threading.Lock()
 
-    def start(self) -> Any:
-        """Starts the child unless it is running, and returns the service's description."""
-        if self._child is None or self.has_spoken(0):  # An idle child speaks only by dying.
+    def launch(self) -> None:
+        """Starts the child unless it is running, and does not wait for it."""
+        # An idle child speaks only by dying.
+        if self._child is None or (self._is_ready and self.has_spoken(0)):
             self.stop()
             self._spawn()
+            self._is_ready = False
             self.send(self._recipe)
-            problem, self._description = self.receive(_START_SECONDS)
-            if problem:
-                self.stop()
-                raise InputError(problem)
+
+    def start(self) -> Any:
+        """Launches the child, and returns the service's description once it is ready."""
+        if self._child is not None and not self._is_ready:
+            with contextlib.suppress(ProcessLost):  # It was launched earlier, and may have died since.
+                self._await_description()
+        self.launch()
+        if not self._is_ready:
+            self._await_description()
         return self._description
 
     def send(self, request: Any, timeout: float = _START_SECONDS) -> None:
@@ -121,6 +128,13 @@ class ServiceProcess:
         poller = select.poll()
         poller.register(self._connection, select.POLLIN)
         return bool(poller.poll(timeout * 1000))
+
+    def _await_description(self) -> None:
+        problem, self._description = self.receive(_START_SECONDS)
+        if problem:
+            self.stop()
+            raise InputError(problem)
+        self._is_ready = True
 
     def _kill(self) -> None:
         if self._child is not None:

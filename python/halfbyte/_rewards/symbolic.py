@@ -48,6 +48,16 @@ def symbolically_equal(answer: str, truth: str) -> bool:
         idle.put(process)
 
 
+def warm_up() -> None:
+    """SymPy takes seconds to load, for which the step that first needs it would wait."""
+    idle = _idle_processes(os.getpid())
+    process = idle.get()
+    try:
+        process.launch()
+    finally:
+        idle.put(process)
+
+
 @cache
 def _idle_processes(owner: int) -> queue.LifoQueue[ServiceProcess]:
     """A second one starts only when two threads compare at once. A forked caller has its own, by its id."""

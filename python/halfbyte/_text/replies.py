@@ -69,17 +69,17 @@ class ReplyReader:
                 return start
         return ""
 
-    def response(self, tokens: Sequence[int], opened: str) -> str:
-        """The text for a reward. `opened` is what `open_reasoning` gave."""
+    def response(self, tokens: Sequence[int], opened: str, decoded: str = "") -> str:
+        """The text for a reward. `opened` is what `open_reasoning` gave, and `decoded` what `decode` did."""
+        text = decoded or self.decode(tokens)
         if self.is_harmony:
-            reply = harmony.read_reply(self.decode(tokens))
+            reply = harmony.read_reply(text)
             return Response(
                 reply.answer, f"<think>{reply.reasoning}</think>{reply.answer}" if reply.reasoning else ""
             )
-        text = self._plain(tokens)
-        if not opened and self.special_marks.isdisjoint(tokens):
-            return text
-        return Response(text, opened + self.decode(tokens))
+        if not self.special_marks.isdisjoint(tokens):
+            return Response(self._plain(tokens), opened + text)
+        return Response(text, opened + text) if opened else text
 
     def parse(self, tokens: Sequence[int], opened: str, schemas: Schemas) -> ParsedReply:
         """A call within the reasoning is only a thought."""

@@ -84,9 +84,10 @@ class Episode(ABC):
 
     def take_turn(self, sample: int, tokens: list[int], truncated: bool) -> None:
         player, reader = sample - self.seats[0].sample, self._stage.reader
-        self.group.samples[sample].add(reader.decode(tokens), tokens, is_drawn=True)
+        decoded = reader.decode(tokens)
+        self.group.samples[sample].add(decoded, tokens, is_drawn=True)
         self.group.samples[sample].truncated = truncated
-        text = reader.response(tokens, self.seats[player].open_reasoning)
+        text = reader.response(tokens, self.seats[player].open_reasoning, decoded)
         self._replies.put((player, Reply(text, list(tokens), truncated)))
 
     def cancel(self) -> None:

@@ -72,7 +72,7 @@ class RewardJudge:
         if all(sample.turns for sample in group.samples):
             opened = self._reader.open_reasoning(group.prompt)
             completions = [
-                Completion(self._reader.response(s.tokens, opened), s.tokens, s.truncated)
+                Completion(self._reader.response(s.tokens, opened, s.text), s.tokens, s.truncated)
                 for s in group.samples
             ]
             self._grading.submit(group, group, completions)
