@@ -10,12 +10,16 @@
 namespace halfbyte::int8 {
 
 inline constexpr int kBlock = 32;
+/// Scales run from 2^-94 to 2^26. Within that range a GPU widens a code in one operation.
+inline constexpr std::uint32_t kLeastScaleByte = 33;
+inline constexpr std::uint32_t kMostScaleByte = 153;
 
-/// The byte `e` of the least scale 2^(e - 127) that brings `block_amax` within 127. It is 255, which decodes
-/// to no finite value, for a block that has none.
+/// The byte `e` of the least such scale, 2^(e - 127), that brings `block_amax` within 127. It is 255, which
+/// decodes to no finite value, for a block that is too large for all of them, or NaN.
 HB_INLINE std::uint32_t scale_byte(float block_amax) {
   const std::uint32_t byte = (to_bits(block_amax / 127.0F) + 0x007FFFFFU) >> 23;
-  return !(block_amax <= kFloatMax) ? 255U : byte < 1 ? 1U : byte;
+  if (!(block_amax <= kFloatMax) || byte > kMostScaleByte) return 255;
+  return byte < kLeastScaleByte ? kLeastScaleByte : byte;
 }
 
 /// Rounds to nearest, ties to even.

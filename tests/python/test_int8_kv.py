@@ -69,3 +69,22 @@ def test_it_runs_under_fp32_too(tiny_model, tmp_path):
 def test_heads_that_its_blocks_do_not_divide_are_refused(tmp_path):
     with pytest.raises(hb.InputError, match=r"head_dim is 48.*recipe\.kv_format"):
         open_engine(make_model(tmp_path, head_dim=48), INT8)
+
+
+@pytest.mark.parametrize("exponent", [-110, -88, 24])
+def test_values_of_any_size_keep_the_trainers_bits(tmp_path, device, exponent):
+    """The first are below the least scale, and the last near the largest."""
+    from safetensors.torch import load_file, save_file
+
+    model = make_model(tmp_path, num_hidden_layers=1)
+    tensors = load_file(model / "model.safetensors")
+    for name, sign in (("v_proj", 1), ("o_proj", -1)):
+        tensors[f"model.layers.0.self_attn.{name}.weight"] *= 2.0 ** (sign * exponent)
+    save_file(tensors, model / "model.safetensors")
+    settings = {"engine.device": device, "recipe.preset": "bf16"}
+    engine = open_engine(model, settings | INT8, poison=True)
+    rollouts = engine.generate(PROMPTS, sampling(max_tokens=12, ignore_eos=True))
+    responses, sampled = [r.response for r in rollouts], np.concatenate([r.log_probs for r in rollouts])
+    assert np.concatenate(engine.score(PROMPTS, responses)).tobytes() == sampled.tobytes()
+    unrounded = np.concatenate(open_engine(model, settings).score(PROMPTS, responses))
+    assert (np.abs(unrounded - sampled).mean() < 0.05) == (exponent > -94)

@@ -102,10 +102,10 @@ HB_DEVICE void store_int8(const KvStore& kv, bool is_key, int kv_head, int slot,
   HB_UNROLL
   for (int i = 0; i < Eight::kSize; ++i) {
     page[Int8Page::code_offset(kv.head_dim, row, is_key ? Int8Page::key_place(col + i) : col + i)] =
-        static_cast<std::byte>(int8::encode(x[i], scale));
+        Int8Page::stored_code(int8::encode(x[i], scale));
   }
   if (col % int8::kBlock == 0)
-    page[Int8Page::scale_offset(kv.head_dim, row, col)] = static_cast<std::byte>(scale);
+    page[Int8Page::scale_offset(kv.head_dim, row, col)] = Int8Page::stored_scale(scale);
 }
 
 template <bool IsInt8>

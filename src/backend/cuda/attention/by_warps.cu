@@ -129,12 +129,13 @@ template <typename Pages>
 struct Segment : Weighted<Pages::kDim> {
   HB_DEVICE Segment(PageStream<Pages>& stream, const Fragment (&queries)[Pages::kDim / kStep],
                     const OwnQueries& own, float scale, int first_key, int end_key) {
+    const bool has_second_half = __any_sync(kAllLanes, own.is_real[1]);
 #pragma unroll 1
     for (int first = first_key; first < end_key; first += kKeyTile) {
       float scores[kKeyTile / 2] = {};
       Pages::add_scores(scores, queries, stream.take());
       own.mask(scores, first);
-      this->exponentiate(scores, scale);
+      this->exponentiate(scores, scale, has_second_half);
       Pages::add_values(this->sums, scores, stream.take(), end_key - first);
     }
     this->end_segment();
@@ -167,6 +168,10 @@ __global__ void __launch_bounds__(kWarp)
     const OwnQueries own(op.batch, work, item.kv_head);
     Fragment queries[kDim / kStep];
     own.load(queries, op.queries, kDim);
+    if constexpr (Pages::kIsInt8) {
+      HB_UNROLL
+      for (Fragment& step : queries) Pages::raise(step);
+    }
     if constexpr (IsPrefill) {
       Weighted<kDim> whole;
 #pragma unroll 1

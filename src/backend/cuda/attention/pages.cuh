@@ -40,16 +40,23 @@ struct Bf16Pages {
   }
 };
 
-/// The codes in bytes 0 and 2 of `word`, times a pair of scales. 0x4300 is 128 in BF16, whose last place is
-/// 1, so a code's low seven bits add to it, and its sign bit doubles it.
-HB_DEVICE std::uint32_t widen(std::uint32_t word, std::uint32_t scales) {
-  const auto pair = [&](std::uint32_t mask) {
-    return __builtin_bit_cast(__nv_bfloat162_raw, (word & mask) | 0x43004300U);
-  };
-  return multiply_pairs(
-      __builtin_bit_cast(std::uint32_t, __nv_bfloat162_raw(__hsub2_rn(pair(0x007F007FU), pair(0x00800080U)))),
-      scales);
-}
+/// Widens an `Int8Page`'s codes under a pair of its scales.
+class Widener {
+ public:
+  HB_DEVICE explicit Widener(std::uint32_t scales)
+      : scales_(scales), offsets_(multiply_pairs(scales, powers_of_two(7 - 133) | 0x80008000U)) {}
+
+  /// Bytes 0 and 2 of `word`, or bytes 1 and 3.
+  HB_DEVICE std::uint32_t operator()(std::uint32_t word, bool is_odd) const {
+    std::uint32_t pair = __byte_perm(word, 0, is_odd ? 0x4341 : 0x4240);
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(scales_), "r"(offsets_));
+    return pair;
+  }
+
+ private:
+  std::uint32_t scales_;
+  std::uint32_t offsets_;  ///< Takes the 128 off again.
+};
 
 /// 16 rows by 32 codes. Matrix m has the rows from 8 * (m % 2) on, and the codes from 16 * (m / 2) on.
 template <int Dim, bool Transposed>
@@ -69,7 +76,8 @@ HB_DEVICE void load_codes(Fragment& to, Shared page, int row, int col) {
   }
 }
 
-/// Codes are widened in registers.
+/// Codes are widened in registers. The other operand makes up for `Int8Page::kLoss`, so each product is the
+/// trainer's.
 template <int Dim>
 struct Int8Pages {
   static constexpr int kDim = Dim;
@@ -78,6 +86,12 @@ struct Int8Pages {
 
   HB_DEVICE static const void* find(void* store, const KvStore& kv, int kv_head, int slot) {
     return Int8Page::find(store, kv, kv_head, slot);
+  }
+
+  /// For the queries, and the weights of the values.
+  HB_DEVICE static void raise(Fragment& operand) {
+    HB_UNROLL
+    for (std::uint32_t& pair : operand) pair = multiply_pairs(pair, powers_of_two(Int8Page::kLoss));
   }
 
   HB_DEVICE static void copy(Shared to, const void* page, int /*count*/) {
@@ -100,10 +114,11 @@ struct Int8Pages {
         HB_UNROLL
         for (int matrix = 0; matrix < 4; ++matrix) {
           const int key = row + matrix % 2 * 8;
-          const std::uint32_t scales =
-              at<std::uint8_t>(page + Int8Page::scale_offset(Dim, key + lane_index() / 4, col)) * 0x00800080U;
+          const Widener widen(
+              at<std::uint8_t>(page + Int8Page::scale_offset(Dim, key + lane_index() / 4, col)) *
+              0x00800080U);
           Mma<false>::add_16x8(scores + key / 2, queries[col / kStep + matrix / 2],
-                               widen(words[matrix], scales), widen(words[matrix] >> 8, scales));
+                               widen(words[matrix], false), widen(words[matrix], true));
         }
       }
     }
@@ -117,24 +132,23 @@ struct Int8Pages {
     for (int row = 0; row < kKeyTile; row += kStep) {
       Fragment fragment;
       to_fragment(fragment, weights, row / kStep);
+      raise(fragment);
       HB_UNROLL
       for (int col = 0; col < Dim; col += int8::kBlock) {
         Fragment words;
         load_codes<Dim, true>(words, page, row, col);
-        std::uint32_t scales[2];
-        HB_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const int key = row + 8 * half + lane_index() % 4 * 2;
+        const auto widener = [&](int key) {
           const std::uint32_t selector = key + 1 < count ? 0x4140 : key < count ? 0x4440 : 0x4444;
-          scales[half] =
-              __byte_perm(at<std::uint16_t>(page + Int8Page::scale_offset(Dim, key, col)), 0, selector) << 7;
-        }
+          return Widener(
+              __byte_perm(at<std::uint16_t>(page + Int8Page::scale_offset(Dim, key, col)), 0, selector) << 7);
+        };
+        const Widener widen[] = {widener(row + lane_index() % 4 * 2),
+                                 widener(row + 8 + lane_index() % 4 * 2)};
         HB_UNROLL
         for (int eight = 0; eight < 4; ++eight) {
           const std::uint32_t* pair = words + eight / 2 * 2;
-          const int shift = eight % 2 * 8;
-          Mma<false>::add_16x8(sums + col / 2 + 4 * eight, fragment, widen(pair[0] >> shift, scales[0]),
-                               widen(pair[1] >> shift, scales[1]));
+          Mma<false>::add_16x8(sums + col / 2 + 4 * eight, fragment, widen[0](pair[0], eight % 2 == 1),
+                               widen[1](pair[1], eight % 2 == 1));
         }
       }
     }

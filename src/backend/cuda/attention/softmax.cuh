@@ -60,9 +60,10 @@ struct SegmentStore {
 template <int Dim>
 struct Weighted {
   /// Turns a tile's scores into weights, and rescales the sums so far to match.
-  HB_DEVICE void exponentiate(float (&scores)[kKeyTile / 2], float scale) {
+  HB_DEVICE void exponentiate(float (&scores)[kKeyTile / 2], float scale, bool has_second_half = true) {
     HB_UNROLL
     for (int half = 0; half < 2; ++half) {
+      if (half == 1 && !has_second_half) break;
       const auto own = [&](int index) -> float& { return scores[index / 2 * 4 + 2 * half + index % 2]; };
       float largest = own(0);
       HB_UNROLL

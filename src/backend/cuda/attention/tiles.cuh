@@ -20,7 +20,19 @@ HB_DEVICE Bf16* kv_row(void* store, const KvStore& kv, int kv_head, int slot) {
 
 /// One head's keys or values for one page, in INT8. It is the image that the kernel wants in shared memory:
 /// the codes as swizzled rows, and then the scales as [block, slot].
+///
+/// Its bytes are made to be widened. A code is stored plus 128, and such a byte reads in BF16 as itself times
+/// 2^-133, subnormal or not. A scale is stored times 2^133 / 2^kLoss, so a value widens to 2^-kLoss of
+/// itself.
 struct Int8Page {
+  static constexpr int kLoss = 32;
+  static_assert(int8::kLeastScaleByte - kLoss == 1 && int8::kMostScaleByte + 133 - kLoss == 254);
+
+  HB_DEVICE static std::byte stored_code(int code) { return static_cast<std::byte>(code + 128); }
+  HB_DEVICE static std::byte stored_scale(std::uint32_t byte) {
+    return static_cast<std::byte>(min(byte + 133 - kLoss, 255U));
+  }
+
   HB_DEVICE static std::byte* find(void* store, const KvStore& kv, int kv_head, int slot) {
     return static_cast<std::byte*>(store) +
            (kv_head * kv.slots + slot / kPageTokens * kPageTokens) * kv.row_bytes();
