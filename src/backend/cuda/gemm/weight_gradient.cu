@@ -4,24 +4,26 @@
 
 #include "backend/cuda/gemm/accumulate.cuh"
 #include "backend/cuda/gemm/product.h"
-#include "formats/stochastic.h"
 
 namespace halfbyte::cuda {
 namespace {
 
-template <bool Hopper>
+template <bool Hopper, typename Adder>
 struct Tiling {
+  using Addition = Adder;
+  static constexpr bool kHopper = Hopper;
   static constexpr int kGroups = 2;  ///< Each has one square of outputs.
-  static constexpr int kInputSquares = 4;
+  static constexpr int kInputSquares = Addition::kCols / kPanelCols;
   static constexpr int kStages = Hopper ? 4 : 2;
   static constexpr int kOutputs = kGroups * kPanelCols;
   static constexpr int kInputs = kInputSquares * kPanelCols;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kStageBytes = (kGroups + kInputSquares) * kSquareBytes;
   using Pipeline = Ring<Hopper, kStages, kStageBytes, kStages * kStageBytes>;
-  static constexpr int kOrderOffset = kStages * kStageBytes + Pipeline::kBarrierBytes;
-  static constexpr int kSharedBytes = kOrderOffset + 4 * kMaxExperts;
-  static_assert(Hopper || kSharedBytes <= kPortableSharedBytes);
+  static constexpr int kAdditionOffset = round_up(kStages * kStageBytes + Pipeline::kBarrierBytes, 128);
+  static constexpr int kOrderOffset = kAdditionOffset + 4 * kGroups * Addition::kSharedBytes;
+  static constexpr int kSharedBytes = kOrderOffset + 2 * kMaxExperts;
+  static_assert(kSharedBytes <= (Hopper ? 227 << 10 : kPortableSharedBytes));
 
   HB_INLINE static int down(const WeightGradient& op) {
     return static_cast<int>(ceil_div(op.d_y.cols, kOutputs));
@@ -42,8 +44,8 @@ HB_DEVICE int first_row_of(const WeightGradient& op, int expert) {
 
 /// The experts, busiest first.
 template <typename T>
-HB_DEVICE int* expert_order() {
-  return &at<int>(shared_base() + T::kOrderOffset);
+HB_DEVICE std::int16_t* expert_order() {
+  return &at<std::int16_t>(shared_base() + T::kOrderOffset);
 }
 
 template <typename T>
@@ -56,7 +58,7 @@ HB_DEVICE void sort_experts(const WeightGradient& op) {
     int place = 0;
     for (int other = 0; other < op.experts; ++other)
       place += rows[other] > rows[expert] || (rows[other] == rows[expert] && other < expert) ? 1 : 0;
-    expert_order<T>()[place] = expert;
+    expert_order<T>()[place] = static_cast<std::int16_t>(expert);
   }
   __syncthreads();
 }
@@ -74,6 +76,17 @@ struct Tile {
         first_input(index % T::across(op) * T::kInputs),
         first_row(first_row_of(op, expert)),
         end_row(first_row_of(op, expert + 1)) {}
+
+  /// A warp's part of it.
+  HB_DEVICE Patch patch(const WeightGradient& op, int warp) const {
+    const int output = first_output + warp * Patch::kRows;
+    return {(expert * op.d_y.cols + output) * op.d_weight.stride + first_input,
+            op.d_weight.stride,
+            min(static_cast<int>(op.d_y.cols) - output, Patch::kRows),
+            min(static_cast<int>(op.x.cols) - first_input, T::kInputs),
+            expert,
+            first_input};
+  }
 
   int expert;
   int first_output;
@@ -110,6 +123,11 @@ HB_DEVICE void produce(const WeightGradient& op) {
     for (int round = 0; round < kRounds; ++round)
       sources[round] = source_of(tile.first_row + 16 * round + thread / 8);
     for (int first = tile.first_row; first < tile.end_row; first += kPanelCols) {
+      // These loads go first, or they would queue behind the copies.
+      int next_sources[kRounds];
+      HB_UNROLL
+      for (int round = 0; round < kRounds; ++round)
+        next_sources[round] = source_of(first + kPanelCols + 16 * round + thread / 8);
       const Shared stage = ring.acquire();
       HB_UNROLL
       for (int round = 0; round < kRounds; ++round) {
@@ -122,105 +140,23 @@ HB_DEVICE void produce(const WeightGradient& op) {
       }
       ring.publish();
       HB_UNROLL
-      for (int round = 0; round < kRounds; ++round)
-        sources[round] = source_of(first + kPanelCols + 16 * round + thread / 8);
+      for (int round = 0; round < kRounds; ++round) sources[round] = next_sources[round];
     }
   }
   ring.drain();
 }
 
-/// One of the two rows of d_weight that a thread shares with its three neighbours.
 template <typename T>
-struct OwnRow {
-  HB_DEVICE OwnRow(const WeightGradient& op, const Tile<T>& tile, int half) {
-    const int output = tile.first_output + warp_index() * 16 + half * 8 + lane_index() / 4;
-    first = (tile.expert * op.d_y.cols + output) * op.d_weight.stride + tile.first_input;
-    cols = output < op.d_y.cols ? min(static_cast<int>(op.x.cols) - tile.first_input, T::kInputs) : 0;
-  }
-
-  Index first;
-  int cols;
-};
-
-template <bool Hopper>
-HB_DEVICE void add_floats(const WeightGradient& op, const Tile<Tiling<Hopper>>& tile,
-                          const float (&sums)[Tiling<Hopper>::kInputs / 2]) {
-  HB_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const OwnRow row(op, tile, half);
-    if (op.d_weight.dtype == DType::kF32) {
-      add_wide<Hopper>(op.d_weight.row<float>() + row.first, row.cols, sums, half);
-    } else {
-      add_narrow(op.d_weight.row<Bf16>() + row.first, row.cols, sums, half,
-                 cheap_noise(op.seed, static_cast<std::uint32_t>(row.first)));
-    }
-  }
-}
-
-/// The twin of the CPU's `AddToInt8`. A thread has eight columns of each block of 32, in each of two rows.
-template <typename T>
-HB_DEVICE void add_int8(const WeightGradient& op, const Tile<T>& tile, const float (&sums)[T::kInputs / 2]) {
-  constexpr int kBlocks = T::kInputs / int8::kBlock;
-  const Int8Gradient& total = op.int8_sum;
-  const int own = lane_index() % 4 * Eight::kSize;
-  // A lane works out the multipliers of one block, for the lanes that have the same columns in it.
-  const int own_block =
-      min(tile.first_input + lane_index() / 4 * int8::kBlock, static_cast<int>(op.x.cols) - int8::kBlock);
-  const Eight factors = Eight::load(total.factors.columns.row<float>(tile.expert) + own_block + own);
-  const float mean = total.factors.means.row<float>()[tile.expert];
-  const Eight multipliers = Eight::of([&](int i) {
-    return mean > 0 ? rsqrtf(__fdividef(factors[i], mean) + Int8Gradient::kLeastShare) : 1.0F;
-  });
-  HB_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const OwnRow<T> row(op, tile, half);
-    auto* codes = reinterpret_cast<uint2*>(total.codes.row<std::byte>() + row.first + own);
-    Bf16* scales = total.scales.row<Bf16>() + row.first / int8::kBlock;
-    const std::uint32_t seed = cheap_noise(op.seed, static_cast<std::uint32_t>(row.first));
-    EightCodes old[kBlocks];
-    Bf16 old_scales[kBlocks];
-    HB_UNROLL
-    for (int block = 0; block < kBlocks; ++block) {
-      old[block] = {block * int8::kBlock < row.cols ? codes[4 * block] : uint2{}};
-      old_scales[block] = block * int8::kBlock < row.cols ? scales[block] : 0;
-    }
-    __syncwarp();  // The old scales have been read.
-    HB_UNROLL
-    for (int block = 0; block < kBlocks; ++block) {
-      const Eight increment = gather_block(sums, half, block);
-      const Eight sum = Eight::of([&](int i) {
-        const float multiplier = __shfl_sync(kAllLanes, multipliers[i], 4 * block + lane_index() % 4);
-        return fmaf(increment[i], multiplier, old[block][i] * bf16_to_float(old_scales[block]));
-      });
-      // Rounded up with a margin, so that no code leaves its range.
-      const auto scale = static_cast<Bf16>(
-          drop_bits<16>(warp_reduce<4>(sum.amax(0), MaxOrNan{}) * (1.0001F / 127), 0xFFFFU));
-      const float inverse = at_most(__fdividef(1.0F, bf16_to_float(scale)), kFloatMax);
-      const std::uint32_t noise = cheap_noise(seed, block * int8::kBlock + own);
-      const EightCodes rounded =
-          EightCodes::round(Eight::of([&](int i) { return sum[i] * inverse; }), {noise, noise * 0x9E3779B9U});
-      if (block * int8::kBlock >= row.cols) continue;
-      codes[4 * block] = rounded.words;
-      if (own == 0) scales[block] = scale;
-    }
-  }
-}
-
-template <bool Hopper, bool IsInt8, typename T = Tiling<Hopper>>
 HB_DEVICE void consume(const WeightGradient& op, int group) {
-  using Core = Mma<Hopper>;
+  using Core = Mma<T::kHopper>;
   typename T::Pipeline ring;
+  typename T::Addition addition;
+  const int warp = __shfl_sync(kAllLanes, warp_index(), 0);  // So that the assembler knows it to be uniform.
+  const Shared room = shared_base() + T::kAdditionOffset + warp * T::Addition::kSharedBytes;
   for (int turn = 0; tile_of_turn(turn) < T::count(op); ++turn) {
     const Tile<T> tile(op, tile_of_turn(turn));
     if (tile.first_row == tile.end_row) continue;
-    // FP32 is added to in L2, and no thread waits for it.
-    if (const OwnRow<T> row(op, tile, lane_index() % 2);
-        op.d_weight.dtype != DType::kF32 && row.cols > 0 && lane_index() % 4 < 2) {
-      const Tensor& total = IsInt8 ? op.int8_sum.codes : op.d_weight;
-      const auto size = static_cast<int>(size_of(total.dtype));
-      prefetch_to_l2(total.row<std::byte>() + row.first * size, row.cols * size);
-      if constexpr (IsInt8) prefetch_line(op.int8_sum.scales.row<Bf16>() + row.first / int8::kBlock);
-    }
+    addition.prefetch(op, tile.patch(op, warp));
     float sums[T::kInputs / 2] = {};
     Core::settle(sums);
 #pragma unroll 1
@@ -234,37 +170,35 @@ HB_DEVICE void consume(const WeightGradient& op, int group) {
       }
       Core::commit();
       Core::template wait<1>();
-      if constexpr (!Hopper) {
+      if constexpr (!T::kHopper) {
         ring.release();
       } else if (first > tile.first_row) {
         ring.release(2);
       }
+      addition.advance(op, room);
     }
     Core::wait();
     Core::settle(sums);
-    if constexpr (Hopper) ring.release();
-    if constexpr (IsInt8) {
-      add_int8(op, tile, sums);
-    } else {
-      add_floats(op, tile, sums);
-    }
+    if constexpr (T::kHopper) ring.release();
+    addition.start(op, room, tile.patch(op, warp), sums);
   }
+  addition.finish(op, room);
 }
 
-template <bool Hopper, bool IsInt8, typename T = Tiling<Hopper>>
+template <typename T>
 __global__ void __launch_bounds__(T::kThreads, 1)
     weight_gradient_kernel(const __grid_constant__ WeightGradient op) {
-  if constexpr (kCompilingForHopper || !Hopper) {
+  if constexpr (kCompilingForHopper || !T::kHopper) {
     if (threadIdx.x == 0) T::Pipeline::initialize(kGroupThreads, T::kGroups * 4);
     await_inputs();
     sort_experts<T>(op);
     const int group = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kGroupThreads, 0);
     if (group == T::kGroups) {
-      if constexpr (Hopper) shrink_registers<72>();
+      if constexpr (T::kHopper) shrink_registers<56>();
       produce<T>(op);
     } else {
-      if constexpr (Hopper) grow_registers<216>();
-      consume<Hopper, IsInt8>(op, group);
+      if constexpr (T::kHopper) grow_registers<224>();
+      consume<T>(op, group);
     }
   }
 }
@@ -282,11 +216,17 @@ __global__ void add_parts_kernel(const float4* parts, int count, Index size, flo
   }
 }
 
-template <bool Hopper, typename T = Tiling<Hopper>>
+template <typename T>
 void launch(Context& context, const WeightGradient& op) {
   const auto blocks = static_cast<unsigned>(std::min(T::count(op), context.processors()));
-  context.launch(op.int8_sum ? weight_gradient_kernel<Hopper, true> : weight_gradient_kernel<Hopper, false>,
-                 {blocks, T::kThreads, T::kSharedBytes}, op);
+  context.launch(weight_gradient_kernel<T>, {blocks, T::kThreads, T::kSharedBytes}, op);
+}
+
+template <bool Hopper>
+void launch_for_type(Context& context, const WeightGradient& op) {
+  if (op.int8_sum) return launch<Tiling<Hopper, Int8Addition>>(context, op);
+  if (op.d_weight.dtype == DType::kBf16) return launch<Tiling<Hopper, Bf16Addition<Hopper>>>(context, op);
+  launch<Tiling<Hopper, Fp32Addition<Hopper>>>(context, op);
 }
 
 }  // namespace
@@ -294,9 +234,9 @@ void launch(Context& context, const WeightGradient& op) {
 /// A dense product with too few tiles for the GPU is cut along its rows, and the parts are added in order.
 void enqueue(Context& context, const WeightGradient& op) {
   constexpr Index kLeastPartRows = 1024;
-  const auto multiply = context.is_hopper() ? launch<true> : launch<false>;
-  const Index parts =
-      std::min<Index>(context.processors() / Tiling<true>::count(op), op.d_y.rows / kLeastPartRows);
+  const auto multiply = context.is_hopper() ? launch_for_type<true> : launch_for_type<false>;
+  const Index parts = std::min<Index>(context.processors() / Tiling<true, Fp32Addition<true>>::count(op),
+                                      op.d_y.rows / kLeastPartRows);
   if (parts < 2 || op.offsets || op.uses_scratch || op.d_weight.dtype != DType::kF32)
     return multiply(context, op);
   WeightGradient split = op;
