@@ -134,6 +134,25 @@ TEST_P(LinearTest, HeadOfALargeVocabulary) {
     check(device(), linear_modes(device())[0], {{5}, 50257, 32, 9});
 }
 
+/// A GPU splits such a sum, and has three kernels for it.
+TEST_P(LinearTest, FewOutputsHaveTheSameBitsInAnyBatch) {
+  const LinearMode mode = linear_modes(device())[0];
+  for (const auto& [outputs, inputs] : {std::pair{33, 1032}, std::pair{130, 2176}}) {
+    const Values weights = normal(outputs, inputs, 1).rounded(DType::kBf16);
+    const Values x = normal(2050, inputs, 2).rounded(DType::kBf16);
+    const auto multiply = [&](Index first, Index rows) {
+      Linear op{.weight = device().packed(mode.format, 1, weights)};
+      set_input(device(), op, mode, x.slice(first, rows));
+      return run_linear(device(), op, rows);
+    };
+    const Values all = multiply(0, x.rows);
+    expect_close("y", all.slice(0, 9), product(x.slice(0, 9), weights.transposed()),
+                 stored_as(DType::kF32, kSumError));
+    for (const Index rows : {5, 500})
+      expect_same_bits(concat(rows, " rows"), multiply(x.rows - rows, rows), all.slice(x.rows - rows, rows));
+  }
+}
+
 /// A GPU sums the second in parts.
 TEST_P(LinearTest, ManyRowsBackward) {
   for (const std::int32_t rows : {1700, 3300})

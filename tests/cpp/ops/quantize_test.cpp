@@ -135,6 +135,19 @@ TEST_P(QuantizeTest, GoldenInputsThroughPackAndQuantizeRows) {
   }
 }
 
+/// Few distinct values make the two candidates' errors equal, or nearly so, in many blocks.
+TEST_P(QuantizeTest, CloseCallsOfFourOverSixFollowTheDefinition) {
+  Values x = normal(512, 512, 1, 3);
+  for (double& value : x.data) value = std::round(value);
+  for (const auto& [mode, quantizer] : quantizers(Scope::kRow)) {
+    for (const double size : {1.0, 0x1p-40}) {
+      const QuantizedRows rows = device().quantized_rows(quantizer, x.rows, x.cols);
+      device().run(QuantizeRows{device().activation(DType::kBf16, x * size), rows});
+      expect_close(mode, device().read(rows), quantized(x * size, quantizer), kDecoded);
+    }
+  }
+}
+
 TEST_P(QuantizeTest, MatchesTheScalarDefinitions) {
   const Values x = (uneven(133, 544, 1) * 1.001).rounded(DType::kF32);
   for (const Scope scope : {Scope::kRow, Scope::kTensor}) {

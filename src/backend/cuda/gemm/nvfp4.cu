@@ -17,6 +17,16 @@ void multiply_nvfp4(Context& context, const Product& product) {
                                  .is_synchronous = true};
     if (!product.offsets && product.y.rows <= kLongSum.tokens)
       return launch_product<Kernels::kHopper, kFormat, kLongSum>(context, product);
+    // A token or two hit too few experts to fill the GPU, so all their tiles should run at once.
+    constexpr TileShape kFewExperts{.groups = 1,
+                                    .slices = 1,
+                                    .tokens = 16,
+                                    .depth = 4,
+                                    .stages = 3,
+                                    .residents = 4,
+                                    .is_synchronous = true};
+    if (product.y.rows <= kFewExperts.tokens)
+      return launch_product<Kernels::kHopper, kFormat, kFewExperts>(context, product);
     return launch_cheapest<Kernels::kHopper, kFormat, false, TileShape{1, 1, 16, 4, 5, 2, 136},
                            TileShape{1, 2, 16, 2, 3, 4, 122}, TileShape{1, 2, 32, 2, 3, 3, 136},
                            TileShape{1, 1, 64, 2, 4, 2, 260}, TileShape{2, 2, 64, 2, 5, 1, 170},

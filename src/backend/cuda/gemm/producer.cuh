@@ -18,8 +18,8 @@ class Producer {
     admit_next_kernel();
     Pipeline ring;
 #pragma unroll 1
-    for (int index = blockIdx.x; index < tiles_.size(); index += gridDim.x) {
-      const Tile tile = tiles_[index];
+    for (int turn = 0; tiles_.has(turn); ++turn) {
+      const Tile tile = tiles_[turn];
       int rows[kRounds];
       HB_UNROLL
       for (int round = 0; round < kRounds; ++round) {
@@ -29,7 +29,7 @@ class Producer {
 #pragma unroll 1
       for (int first = 0; first < job_.sum_squares; first += T::kDepth) {
         const Shared stage = ring.acquire();
-        if (index != blockIdx.x || first >= preloaded) load_weights(ring, stage, tile, first);
+        if (turn > 0 || first >= preloaded) load_weights(ring, stage, tile, first);
         if constexpr (T::kTakesCodes) {
           load_codes(stage, rows, first);
         } else {
@@ -52,8 +52,8 @@ class Producer {
   /// Fills the ring with the first tile's weights, if it can while the kernels ahead are still running.
   /// Returns how many squares along K that covers.
   HB_DEVICE int preload() const {
-    if (blockIdx.x >= tiles_.size()) return 0;
-    const Tile tile = tiles_[blockIdx.x];
+    if (!tiles_.has(0)) return 0;
+    const Tile tile = tiles_[0];
     const int squares = min(job_.sum_squares, Pipeline::kStages * T::kDepth);
     Pipeline ring;
 #pragma unroll 1

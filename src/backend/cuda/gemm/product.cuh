@@ -21,8 +21,8 @@ HB_DEVICE void consume(const Job& job, const TileTable<T>& tiles, int group) {
   admit_next_kernel();
   typename T::Pipeline ring;
 #pragma unroll 1
-  for (int index = blockIdx.x; index < tiles.size(); index += gridDim.x) {
-    const Tile tile = tiles[index];
+  for (int turn = 0; tiles.has(turn); ++turn) {
+    const Tile tile = tiles[turn];
     const int rows = kNarrow < T::kTokens ? __shfl_sync(kAllLanes, tile.rows, 0) : T::kTokens;
     if (kNarrow < T::kTokens && rows <= kNarrow) {
       Consumer<T, kNarrow, Expands>(job, tile, group).run(ring);

@@ -1,7 +1,7 @@
 #pragma once
 
-// For products with too few outputs to occupy the GPU. They are the one case in which K is split: over a
-// block's warps, whose sums are added in order. The weight's shape alone decides that, never the batch.
+// For products with too few outputs to occupy the GPU. They are the one case in which K is split: into
+// parts, whose sums are added in order. The weight's shape alone decides that, never the batch.
 
 #include "backend/cuda/device/packed.cuh"
 
@@ -26,7 +26,7 @@ struct Run {
   uint4 pieces[2];
 };
 
-/// A block's 16 outputs of `Eights` * 8 tokens.
+/// One part of the sums for 16 outputs of `Eights` * 8 tokens.
 template <int Eights>
 struct SplitSum {
   static constexpr int kMostWarps = 16;
@@ -41,13 +41,11 @@ struct SplitSum {
     Run tokens[kSquares][Eights];
   };
 
-  HB_DEVICE static int warps() { return static_cast<int>(blockDim.x) / kWarp; }
-
   /// `load(square, half)` gives weights for any square. Beyond the last, the tokens' zeros cancel them.
   HB_DEVICE void load_weights(int first, auto load) {
     HB_UNROLL
     for (int index = 0; index < 2 * Round::kSquares; ++index)
-      round.weights[index / 2][index % 2] = load(first + index / 2 * warps(), index % 2);
+      round.weights[index / 2][index % 2] = load(first + index / 2 * parts, index % 2);
   }
 
   /// Adds the round whose weights have been loaded, and returns the first square of the next.
@@ -55,7 +53,7 @@ struct SplitSum {
     HB_UNROLL
     for (int index = 0; index < Round::kSquares * Eights; ++index) {
       round.tokens[index / Eights][index % Eights] =
-          Run::load(tokens[index % Eights], cols, first + index / Eights * warps());
+          Run::load(tokens[index % Eights], cols, first + index / Eights * parts);
     }
     HB_UNROLL
     for (int index = 0; index < Round::kSquares * Eights; ++index) {
@@ -68,10 +66,10 @@ struct SplitSum {
                              token.pair(pair), token.pair(pair + 1));
       }
     }
-    return first + Round::kSquares * warps();
+    return first + Round::kSquares * parts;
   }
 
-  /// Calls `f(token, output, total)` once for each result.
+  /// For a block with a warp for each part: calls `f(token, output, total)` once for each result.
   HB_DEVICE void finish(auto f) const {
     __shared__ float4 of_warp[kMostWarps][Eights * kWarp];
     HB_UNROLL
@@ -91,6 +89,7 @@ struct SplitSum {
     }
   }
 
+  int parts = static_cast<int>(blockDim.x) / kWarp;  ///< Of the sum. Each has every so many squares.
   Round round;
   float sums[Eights][4] = {};
 };

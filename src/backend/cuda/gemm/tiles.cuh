@@ -21,6 +21,13 @@ struct TileShape {
   bool is_synchronous = false;
 };
 
+struct alignas(16) Tile {
+  int expert;
+  int first_row;
+  int rows;
+  int first_square;  ///< Of outputs.
+};
+
 template <Kernels K, Format F, bool Transposed, TileShape Shape>
 struct Tiling {
   static constexpr bool kHopper = K == Kernels::kHopper;
@@ -57,19 +64,23 @@ struct Tiling {
   static constexpr int kScalesOffset = kWeightsOffset + kSquares * kDepth * kWeightBytes;
   static constexpr int kStageBytes = round_up(kScalesOffset + (F == Format::kNvfp4 ? 4 * kTokens : 0), 1024);
 
-  // After the stages: for `wgmma`, each group's panel for transposing its results; then the barriers and the
-  // table of tiles.
+  // After the stages: for `wgmma`, each group's panel for transposing its results; then the barriers, the
+  // block's first tiles and the table of all.
   static constexpr int kOutputTokens = kTokens < 64 ? kTokens : 64;
   static constexpr int kOutputBytes = kAsynchronous ? kOutputTokens * kPanelRowBytes : 0;
   static constexpr int kOutputOffset = Shape.stages * kStageBytes;
   static constexpr int kBarrierOffset = kOutputOffset + kGroups * kOutputBytes;
   using Pipeline = Ring<kHopper, Shape.stages, kStageBytes, kBarrierOffset>;
-  static constexpr int kTableOffset = kBarrierOffset + Pipeline::kBarrierBytes;
+  /// Finding a tile takes a warp as long as a stage, so a block that is alone finds many at once.
+  static constexpr int kListedTiles = kMovesRegisters ? 128 : 0;
+  static constexpr int kListOffset = kBarrierOffset + Pipeline::kBarrierBytes;
+  static constexpr int kTableOffset = kListOffset + kListedTiles * sizeof(Tile);
 
   static constexpr int shared_bytes(Index experts) {
     return kTableOffset + 8 * static_cast<int>(experts + 1);
   }
   static_assert(!kHopper || kResidents * (kTableOffset + 8 * 129 + 1024) <= 228 << 10);
+  static_assert(!kHopper || kTableOffset + 8 * (kMaxExperts + 1) <= 227 << 10);
   static constexpr bool fits(Index experts) {
     return kHopper || shared_bytes(experts) <= kPortableSharedBytes;
   }
@@ -92,13 +103,6 @@ struct Job : Product {
   }
 };
 
-struct Tile {
-  int expert;
-  int first_row;
-  int rows;
-  int first_square;  ///< Of outputs.
-};
-
 /// The tiles of a product whose experts' row counts are known only on the device.
 template <typename T>
 class TileTable {
@@ -116,12 +120,33 @@ class TileTable {
     __syncthreads();
     if (warp_index() == 0) count_tiles();
     __syncthreads();
+    if constexpr (T::kListedTiles > 0) {
+      const int index = threadIdx.x * gridDim.x + blockIdx.x;
+      if (threadIdx.x < T::kListedTiles && index < size()) listed(threadIdx.x) = find(index);
+      __syncthreads();
+    }
   }
 
+  HB_DEVICE bool has(int turn) const { return static_cast<int>(turn * gridDim.x + blockIdx.x) < size(); }
+
+  /// This block's tiles, in turn.
+  HB_DEVICE Tile operator[](int turn) const {
+    return turn < T::kListedTiles ? listed(turn) : find(turn * gridDim.x + blockIdx.x);
+  }
+
+ private:
+  struct Entry {
+    int first_row;
+    int tiles_before;  ///< Along the tokens.
+  };
+
   HB_DEVICE int size() const { return entries_[experts_].tiles_before * across_; }
+  HB_DEVICE static Tile& listed(int turn) {
+    return at<Tile>(shared_base() + T::kListOffset + turn * sizeof(Tile));
+  }
 
   /// Neighbouring indices share weights, in bands of tokens that stay in L2 while the weights stream by.
-  HB_DEVICE Tile operator[](int index) const {
+  HB_DEVICE Tile find(int index) const {
     constexpr int kBand = 2048 / T::kTokens;
     int expert = 0;
     for (int end = experts_; end - expert > 1;) {
@@ -142,12 +167,6 @@ class TileTable {
     const int first_row = own.first_row + (band + within % width) * T::kTokens;
     return {expert, first_row, min(T::kTokens, next.first_row - first_row), within / width * T::kSquares};
   }
-
- private:
-  struct Entry {
-    int first_row;
-    int tiles_before;  ///< Along the tokens.
-  };
 
   HB_DEVICE void count_tiles() {
     const int run = ceil_div(experts_, kWarp);
