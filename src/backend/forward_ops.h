@@ -177,7 +177,7 @@ struct HeadResult {
 
 /// Scores or draws one token for each row. Top-p, top-k and `drawable` restrict the draw alone.
 struct Head {
-  Tensor logits{};                     ///< F32 [rows, vocabulary].
+  Tensor logits{};                     ///< F32 [rows, vocabulary], aligned as an activation is.
   const HeadQuery* queries = nullptr;  ///< [rows], in the back end's memory.
   Index drawable = 0;                  ///< Tokens from here on are padding, and never drawn.
   HeadResult* results = nullptr;       ///< [rows], in the back end's memory.

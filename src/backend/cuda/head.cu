@@ -11,6 +11,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kChunk = kThreads * Eight::kSize;
 constexpr int kMaxChunks = gpu::kMaxVocabulary / kChunk;
+constexpr int kChunkWarps = 4;
 constexpr int kDrawThreads = 1024;
 static_assert(kMaxChunks <= kDrawThreads);
 
@@ -30,35 +31,58 @@ HB_DEVICE float inverse_temperature(const HeadQuery& query) {
 /// The weight of z under a peak that is -infinity when there is nothing to weigh.
 HB_DEVICE float weight_of(float z, float peak) { return z == -INFINITY ? 0.0F : exp_fast(z - peak); }
 
-__global__ void chunk_kernel(const __grid_constant__ Head op, ChunkSums* all_sums) {
+/// A warp for each chunk, all of whose loads are in flight at once.
+__global__ void __launch_bounds__(kChunkWarps* kWarp, 4)
+    chunk_kernel(const __grid_constant__ Head op, ChunkSums* all_sums, int chunks) {
+  constexpr int kPieces = kChunk / Eight::kSize / kWarp;
   await_inputs();
+  const int chunk = blockIdx.y * kChunkWarps + warp_index();
+  if (chunk >= chunks) return;
   const HeadQuery query = op.queries[blockIdx.x];
-  const Index first = Index{blockIdx.y} * kChunk;
-  const Index col = first + threadIdx.x * Eight::kSize;
-  const Eight logits = Eight::load_ragged(op.logits, blockIdx.x, col);
-  const auto sum_below = [&](Index end) {
-    const Eight z =
-        Eight::of([&](int i) { return col + i < end ? logits[i] * inverse_temperature(query) : -INFINITY; });
+  const int end = min((chunk + 1) * kChunk, static_cast<int>(op.logits.cols));
+  const auto col_of = [&](int piece) {
+    return chunk * kChunk + (piece * kWarp + lane_index()) * Eight::kSize;
+  };
+  Eight z[kPieces];
+  const float* row = op.logits.row<float>(blockIdx.x);
+  if (end % kChunk == 0) {
+    HB_UNROLL
+    for (int piece = 0; piece < kPieces; ++piece) z[piece] = Eight::load(row + col_of(piece));
+  } else {
+    HB_UNROLL
+    for (int piece = 0; piece < kPieces; ++piece)
+      z[piece] =
+          Eight::of([&](int i) { return col_of(piece) + i < end ? row[col_of(piece) + i] : -INFINITY; });
+  }
+  const auto for_each = [&](auto f) {
+    HB_UNROLL
+    for (int index = 0; index < kPieces * Eight::kSize; ++index)
+      f(z[index / Eight::kSize].v[index % Eight::kSize], col_of(index / Eight::kSize) + index % Eight::kSize);
+  };
+  const auto sum = [&] {
     ChunkSums sums{-INFINITY};
-    HB_UNROLL
-    for (const float value : z.v) sums.peak = fmaxf(sums.peak, value);
-    sums.peak = block_reduce(sums.peak, Max{}, -INFINITY);
-    HB_UNROLL
-    for (const float value : z.v) {
+    for_each([&](float value, int /*col*/) { sums.peak = fmaxf(sums.peak, value); });
+    sums.peak = warp_reduce(sums.peak, Max{});
+    for_each([&](float value, int /*col*/) {
       const float weight = weight_of(value, sums.peak);
       sums.total += weight;
       sums.moment += weight > 0 ? weight * (value - sums.peak) : 0.0F;
-    }
-    sums.total = block_reduce(sums.total, Add{});
-    sums.moment = block_reduce(sums.moment, Add{});
+    });
+    sums.total = warp_reduce(sums.total, Add{});
+    sums.moment = warp_reduce(sums.moment, Add{});
     return sums;
   };
-  ChunkSums sums = sum_below(op.logits.cols);
-  const bool has_padding = query.target < 0 && op.drawable < min(first + kChunk, op.logits.cols);
-  const ChunkSums drawable = has_padding ? sum_below(op.drawable) : sums;
+  const float scale = inverse_temperature(query);
+  for_each([&](float& value, int /*col*/) { value *= scale; });
+  ChunkSums sums = sum();
+  ChunkSums drawable = sums;
+  if (query.target < 0 && op.drawable < end) {
+    for_each([&](float& value, int col) { value = col < op.drawable ? value : -INFINITY; });
+    drawable = sum();
+  }
   sums.drawable_peak = drawable.peak;
   sums.drawable_total = drawable.total;
-  if (threadIdx.x == 0) all_sums[Index{blockIdx.x} * gridDim.y + blockIdx.y] = sums;
+  if (lane_index() == 0) all_sums[Index{blockIdx.x} * chunks + chunk] = sums;
 }
 
 /// One block's draw from one row.
@@ -220,21 +244,19 @@ __global__ void head_backward_kernel(const __grid_constant__ HeadBackward op) {
   }
 }
 
-Grid block_for_each_chunk(const Tensor& logits) {
-  return {dim3(logits.rows, ceil_div(logits.cols, kChunk)), kThreads};
-}
-
 }  // namespace
 
 void enqueue(Context& context, const Head& op) {
-  const Grid grid = block_for_each_chunk(op.logits);
-  auto* sums = static_cast<ChunkSums*>(context.scratch(op.logits.rows * grid.blocks.y * sizeof(ChunkSums)));
-  context.launch(chunk_kernel, grid, op, sums);
-  context.launch(result_kernel, {grid.blocks.x, kDrawThreads}, op, sums, grid.blocks.y);
+  const Index chunks = ceil_div(op.logits.cols, kChunk);
+  auto* sums = static_cast<ChunkSums*>(context.scratch(op.logits.rows * chunks * sizeof(ChunkSums)));
+  context.launch(chunk_kernel, {dim3(op.logits.rows, ceil_div(chunks, kChunkWarps)), kChunkWarps * kWarp}, op,
+                 sums, chunks);
+  context.launch(result_kernel, {static_cast<unsigned>(op.logits.rows), kDrawThreads}, op, sums, chunks);
 }
 
 void enqueue(Context& context, const HeadBackward& op) {
-  context.launch(head_backward_kernel, block_for_each_chunk(op.logits), op);
+  context.launch(head_backward_kernel, {dim3(op.logits.rows, ceil_div(op.logits.cols, kChunk)), kThreads},
+                 op);
 }
 
 }  // namespace halfbyte::cuda
