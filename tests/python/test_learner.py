@@ -184,6 +184,10 @@ def test_a_step_waits_for_another_threads_sampling(tiny_model):
 def test_the_grpo_example_gives_trains_bytes_from_trains_rollouts(tiny_model, tmp_path, device, example):
     learner, grpo = hb.Learner.load(tiny_model, device=device), example("grpo.py")
 
+    def whole_number(response, completion_ids):
+        """Otherwise a reward at its group's mean may leave one side a residue, and so another batch."""
+        return sum(token < 128 for token in completion_ids)
+
     def follow(step):
         rollouts = step.rollouts
         rewards, tokens = np.array([r.reward for r in rollouts]).reshape(-1, 4), [r.tokens for r in rollouts]
@@ -192,7 +196,7 @@ def test_the_grpo_example_gives_trains_bytes_from_trains_rollouts(tiny_model, tm
         )
         assert learner.step(1e-3)["grad_norm"] == step.metrics["grad_norm"]
 
-    train(tiny_model, tmp_path / "run", device=device, callbacks=[follow])
+    train(tiny_model, tmp_path / "run", device=device, reward=whole_number, callbacks=[follow])
     assert (learner.save(tmp_path / "own") / "model.safetensors").read_bytes() == weights(tmp_path / "run")
 
 
