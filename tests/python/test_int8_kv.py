@@ -12,6 +12,16 @@ INT8 = {"recipe.kv_format": "int8"}
 PROMPTS = [np.random.default_rng(size).integers(256, size=size).tolist() for size in (1, 63, 250, 250, 700)]
 
 
+def checked_rounding_error(model, settings):
+    """How far INT8 moves the log-probs, after a check that the trainer has the sampler's bits."""
+    engine = open_engine(model, settings | INT8, poison=True)
+    rollouts = engine.generate(PROMPTS, sampling(max_tokens=12, ignore_eos=True))
+    responses, sampled = [r.response for r in rollouts], np.concatenate([r.log_probs for r in rollouts])
+    assert np.concatenate(engine.score(PROMPTS, responses)).tobytes() == sampled.tobytes()
+    unrounded = np.concatenate(open_engine(model, settings).score(PROMPTS, responses))
+    return np.abs(unrounded - sampled).mean()
+
+
 @pytest.mark.parametrize(
     ("head_dim", "heads", "kv_heads"), [(32, 2, 2), (64, 4, 2), (96, 3, 1), (128, 8, 1), (128, 20, 1)]
 )
@@ -19,12 +29,7 @@ def test_the_cache_of_codes_gives_the_trainers_bits(tmp_path, device, head_dim, 
     shape = {"head_dim": head_dim, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
     model = make_model(tmp_path, num_hidden_layers=2, **shape)
     settings = {"engine.device": device, "recipe.preset": "bf16", "engine.prefill_tokens": 200}
-    engine = open_engine(model, settings | INT8, poison=True)
-    rollouts = engine.generate(PROMPTS, sampling(max_tokens=12, ignore_eos=True))
-    responses, sampled = [r.response for r in rollouts], np.concatenate([r.log_probs for r in rollouts])
-    assert np.concatenate(engine.score(PROMPTS, responses)).tobytes() == sampled.tobytes()
-    unrounded = np.concatenate(open_engine(model, settings).score(PROMPTS, responses))
-    assert 0 < np.abs(unrounded - sampled).mean() < 0.05
+    assert 0 < checked_rounding_error(model, settings) < 0.05
 
 
 def test_keys_and_values_are_rounded_to_nearest_under_a_power_of_two(tiny_model, device):
@@ -82,9 +87,4 @@ def test_values_of_any_size_keep_the_trainers_bits(tmp_path, device, exponent):
         tensors[f"model.layers.0.self_attn.{name}.weight"] *= 2.0 ** (sign * exponent)
     save_file(tensors, model / "model.safetensors")
     settings = {"engine.device": device, "recipe.preset": "bf16"}
-    engine = open_engine(model, settings | INT8, poison=True)
-    rollouts = engine.generate(PROMPTS, sampling(max_tokens=12, ignore_eos=True))
-    responses, sampled = [r.response for r in rollouts], np.concatenate([r.log_probs for r in rollouts])
-    assert np.concatenate(engine.score(PROMPTS, responses)).tobytes() == sampled.tobytes()
-    unrounded = np.concatenate(open_engine(model, settings).score(PROMPTS, responses))
-    assert (np.abs(unrounded - sampled).mean() < 0.05) == (exponent > -94)
+    assert (checked_rounding_error(model, settings) < 0.05) == (exponent > -94)

@@ -11,7 +11,7 @@ import queue
 import re
 import signal
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -36,24 +36,26 @@ _MOST_PROCESSES = 4
 
 def symbolically_equal(answer: str, truth: str) -> bool:
     """False also when the comparison takes too long."""
-    idle = _idle_processes(os.getpid())
-    process = idle.get()
-    try:
+    with _borrowed_process() as process:
         process.start()
         process.send((answer, truth))
         with suppress(ProcessLost):
             return bool(process.receive(WALL_SECONDS))
         return False
-    finally:
-        idle.put(process)
 
 
 def warm_up() -> None:
     """SymPy takes seconds to load, for which the step that first needs it would wait."""
+    with _borrowed_process() as process:
+        process.launch()
+
+
+@contextmanager
+def _borrowed_process() -> Iterator[ServiceProcess]:
     idle = _idle_processes(os.getpid())
     process = idle.get()
     try:
-        process.launch()
+        yield process
     finally:
         idle.put(process)
 

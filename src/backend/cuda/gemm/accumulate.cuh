@@ -188,7 +188,7 @@ struct EightCodes {
 };
 
 /// The twin of the CPU's `AddToInt8`. A thread has eight columns of each block of 32, in each of two rows.
-/// Spreading it over the next tile is slower, since its shuffles then queue behind the producer's copies.
+/// Unlike `Bf16Addition`, it is slower when spread over the next tile.
 struct Int8Addition : AtOnce {
   static constexpr int kCols = 256;
   static constexpr int kBlocks = kCols / int8::kBlock;
