@@ -94,7 +94,7 @@ struct OptimizerSettings {
 
 enum class Surrogate : std::uint8_t { kTokenClip, kSequenceClip, kCispo };
 enum class Averaging : std::uint8_t { kResponse, kToken, kLengthLimit };
-enum class Importance : std::uint8_t { kNone, kTruncate, kMask };
+enum class Importance : std::uint8_t { kNone, kTruncate, kMask, kOdds, kAuto };
 
 /// How rewards become a loss. The defaults are the `grpo` preset.
 struct Algorithm {
@@ -109,7 +109,9 @@ struct Algorithm {
   double clip_high = 0.28;
   double dual_clip = 0.0;  ///< Caps the ratio under a negative advantage; 0 for no cap.
   double cispo_cap = 5.0;
-  Importance importance = Importance::kTruncate;  ///< Corrects for stale tokens; fresh ones weigh exactly 1.
+  /// Corrects for stale tokens; fresh ones weigh exactly 1. kAuto is kOdds under 4-bit activations, where a
+  /// ratio of probabilities is mostly rounding noise, and else kTruncate.
+  Importance importance = Importance::kAuto;
   double importance_low = 0.5;
   double importance_high = 2.0;
   double kl_beta = 0.0;
@@ -119,10 +121,8 @@ struct Algorithm {
   double length_penalty = 0.0;  ///< The share of the length limit over which reward falls by 1.
   bool mask_truncated = false;  ///< Leaves responses that the length limit cut out of the loss.
   int updates_per_batch = 1;
-  bool replay_routes = false;  ///< Trains with the experts that the sampler chose.
-  /// Gives a stale token the gradient of the policy that drew it, in place of an importance weight. kAuto
-  /// does so under 4-bit activations, where that weight is mostly rounding noise.
-  Toggle delayed_gradient = Toggle::kAuto;
+  bool replay_routes = false;   ///< Trains with the experts that the sampler chose.
+  bool replay_weights = false;  ///< Trains each token through the weights that drew it.
 };
 
 enum class KvOnUpdate : std::uint8_t { kKeep, kRecompute };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/engine.h"
+#include "settings/checks.h"
 
 namespace halfbyte {
 namespace {
@@ -40,7 +41,7 @@ Message RolloutWorker::exchange(ByteView body, std::span<const ByteView> blobs) 
 void RolloutWorker::apply(const RolloutCommand& command) {
   if (command.swap_to) {
     receiver_.swap_to(*command.swap_to);
-    sampler_.refresh(settings_.rl.kv_on_update);
+    sampler_.refresh(kv_on_update_of(settings_));
   }
   if (command.sequences > 0) sampler_.reserve(command.sequences, command.length);
   std::erase_if(drivers_ids_, [&](const auto& ids) {

@@ -29,7 +29,7 @@ void check_token_weights(std::span<const Tokens> completions, std::span<const st
 
 std::vector<Scores> EngineLearner::backward(Scorer::Rollouts rollouts, const std::vector<bool>& has_gradient,
                                             double temperature, const TokenGradient& gradient,
-                                            Teacher* teacher) {
+                                            Teacher* teacher, const Weights* older) {
   std::vector<Scores> scores(rollouts.size());
   for (const bool goes_back : {false, true}) {
     std::vector<std::int32_t> places;
@@ -43,8 +43,8 @@ std::vector<Scores> EngineLearner::backward(Scorer::Rollouts rollouts, const std
       return gradient({places[target.rollout], target.index}, value);
     };
     Scorer& scorer = engine_.scorer();
-    std::vector<Scores> results = goes_back ? scorer.accumulate(chosen, temperature, by_place, teacher)
-                                            : scorer.score(chosen, temperature, {}, teacher);
+    std::vector<Scores> results = goes_back ? scorer.accumulate(chosen, temperature, by_place, teacher, older)
+                                            : scorer.score(chosen, temperature, {}, teacher, older);
     for (std::size_t index = 0; index < places.size(); ++index) {
       scores[places[index]] = std::move(results[index]);
     }

@@ -23,7 +23,8 @@ class EngineLearner {
 
   /// Adds a loss's gradient. Rollouts whose `has_gradient` is false only go forward.
   std::vector<Scores> backward(Scorer::Rollouts rollouts, const std::vector<bool>& has_gradient,
-                               double temperature, const TokenGradient& gradient, Teacher* teacher = nullptr);
+                               double temperature, const TokenGradient& gradient, Teacher* teacher = nullptr,
+                               const Weights* older = nullptr);
   /// Adds the gradient of -sum(weights * log-probs), and returns the log-probs. What it refuses adds nothing.
   std::vector<std::vector<float>> backward(std::span<const Tokens> prompts,
                                            std::span<const Tokens> completions,

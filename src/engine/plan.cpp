@@ -10,7 +10,7 @@
 #include "engine/leanness.h"
 #include "engine/weight_sizes.h"
 #include "sampler/sampler.h"
-#include "settings/fields.h"
+#include "settings/checks.h"
 #include "trainer/scorer.h"
 
 namespace halfbyte {
@@ -179,6 +179,8 @@ class Attempt {
               "leave engine.recompute and engine.micro_batch_tokens to the plan");
       suggest(has_reference() && (!model_.has_adapters() || !settings_.lora.adapter.empty()),
               "turn off algorithm.kl_beta and algorithm.log_kl");
+      suggest(replayed_versions(settings_) > 0,
+              "lower rl.max_staleness, or turn off algorithm.replay_weights");
       suggest(settings_.rl.sync_every > 1, "set rl.sync_every to 1");
       suggest(settings_.recipe.backward != BackwardMode::kDequantized, "use the dequantized backward");
       suggest(model_.trainer_differs(), "unset recipe.trainer_format");
@@ -382,7 +384,9 @@ class Attempt {
 
   void list_training(std::string_view plain) {
     const bool has_two_copies = sampler_has_own_weights(model_, settings_);
-    add("room for publishing", "", has_two_copies ? Weights::measure_staging(trainer_) : 0);
+    const int replayed = replayed_versions(settings_);
+    add("room for publishing", "",
+        (replayed + (has_two_copies ? 1 : 0)) * Weights::measure_staging(trainer_));
     const ParameterTable& table = model_.parameters;
     for (ParameterId id = 0; id < table.size(); ++id) {
       const Parameter& parameter = table[id];
@@ -395,6 +399,8 @@ class Attempt {
           has_two_copies && !can_borrow(model_, trainer_, id)
               ? published_bytes(parameter, trainer_.precision.format(id))
               : 0);
+      add("older weights to replay", "",
+          parameter.is_trainable ? replayed * published_bytes(parameter, trainer_.precision.format(id)) : 0);
       const Leanness lean = plan_.state.leanness_of(parameter);
       const StateBytes bytes = measure_state(parameter, plan_.state);
       const char* group = parameter.role == Role::kExpert || parameter.role == Role::kAdapter

@@ -34,20 +34,22 @@ TokenLoss surrogate(const Algorithm& algorithm, const ResponseTerms& response, c
   return {.value = gradient * token.current, .gradient = gradient, .is_clipped = ratio > algorithm.cispo_cap};
 }
 
-/// With respect to the logits, a log-prob's gradient is 1 - p times a direction that hardly depends on p. So
-/// this turns the trainer's gradient into the sampler's, which is never the longer for a ratio that is large.
-double delay_factor(const TokenLogProbs& token) {
-  constexpr double kMost = 1e4;
-  if (token.old == token.sampled) return 1;
-  return token.old < 0 ? std::min(std::expm1(token.sampled) / std::expm1(token.old), kMost) : 0;
+/// The square root of the ratio of the odds, under which a gradient has a fresh one's variance. With respect
+/// to the logits a gradient is about 1 - p long, and that length is what `most` bounds.
+double odds_weight(const TokenLogProbs& token, double most) {
+  constexpr double kLeastMiss = 1e-8;  // Below what an FP32 probability can tell from certainty.
+  const double miss = std::max(-std::expm1(token.old), kLeastMiss);
+  const double sampled_miss = std::max(-std::expm1(token.sampled), kLeastMiss);
+  return std::min(std::sqrt(bounded_exp(token.old - token.sampled) * sampled_miss / miss), most / miss);
 }
 
 }  // namespace
 
 double importance_weight(const Algorithm& algorithm, const TokenLogProbs& token) {
   if (algorithm.importance == Importance::kNone) return 1;
+  if (algorithm.importance == Importance::kOdds) return odds_weight(token, algorithm.importance_high);
   const double weight = bounded_exp(token.old - token.sampled);
-  if (algorithm.importance == Importance::kTruncate) return std::min(weight, algorithm.importance_high);
+  if (algorithm.importance != Importance::kMask) return std::min(weight, algorithm.importance_high);
   return weight >= algorithm.importance_low && weight <= algorithm.importance_high ? weight : 0;
 }
 
@@ -65,14 +67,10 @@ ResponseTerms response_terms(const Algorithm& algorithm, double advantage,
 
 TokenLoss token_loss(const Algorithm& algorithm, const ResponseTerms& response, const TokenLogProbs& token) {
   TokenLoss loss = surrogate(algorithm, response, token);
-  if (algorithm.delayed_gradient == Toggle::kOn) {
-    loss.gradient *= delay_factor(token);
-  } else {
-    const double weight = importance_weight(algorithm, token);
-    loss.value *= weight;
-    // A response's ratio enters every one of its tokens' losses, each under its own weight.
-    loss.gradient *= algorithm.surrogate == Surrogate::kSequenceClip ? response.mean_importance : weight;
-  }
+  const double weight = importance_weight(algorithm, token);
+  loss.value *= weight;
+  // A response's ratio enters every one of its tokens' losses, each under its own weight.
+  loss.gradient *= algorithm.surrogate == Surrogate::kSequenceClip ? response.mean_importance : weight;
   if (token.reference) {
     const double gap = *token.reference - token.current;
     loss.kl = bounded_exp(gap) - gap - 1;

@@ -31,7 +31,7 @@ struct TokenLoss {
   bool is_clipped = false;
 };
 
-/// The constant that corrects a token for having been drawn by older weights.
+/// The constant that corrects a token for having been drawn by older weights. Here kAuto is kTruncate.
 double importance_weight(const Algorithm& algorithm, const TokenLogProbs& token);
 
 ResponseTerms response_terms(const Algorithm& algorithm, double advantage,

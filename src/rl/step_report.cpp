@@ -29,10 +29,10 @@ void StepReport::add_token(const TokenRecord& record, const TokenLogProbs& log_p
   tallies_[kLoss].add(share * loss.value);
 }
 
-void StepReport::add_gap(const TokenRecord& record, const TokenLogProbs& log_probs) {
+void StepReport::add_gap(const TokenLogProbs& log_probs, bool must_be_zero) {
   const double gap = std::abs(log_probs.old - log_probs.sampled);
   tallies_[kGap].add(gap);
-  if (record.context_version == version_) tallies_[kCheckedGap].add(gap);
+  if (must_be_zero) tallies_[kCheckedGap].add(gap);
   tallies_[kImportance].add(std::exp(log_probs.old - log_probs.sampled));
 }
 

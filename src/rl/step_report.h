@@ -19,7 +19,7 @@ class StepReport {
   void add_token(const TokenRecord& record, const TokenLogProbs& log_probs, const TokenLoss& loss,
                  double share);
   /// One that the trainer has scored, for the gap between its log-prob and the sampler's.
-  void add_gap(const TokenRecord& record, const TokenLogProbs& log_probs);
+  void add_gap(const TokenLogProbs& log_probs, bool must_be_zero);
   /// A token that was drawn only to compare the sampler's log-prob with the trainer's.
   void add_probe(const TokenRecord& record, float trainer_log_prob);
   void add_update(double gradient_norm);

@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 
-#include "sampler/sequence.h"
 #include "settings/checks.h"
 
 namespace halfbyte {
@@ -32,17 +31,17 @@ struct Trainer::Item {
             reference.empty() ? std::nullopt : std::optional<double>(reference[index])};
   }
 
-  /// `is_checkable` says whether the scores should equal the sampler's. Without `scores`, the sampler's
-  /// figures stand in.
-  void report_to(StepReport& report, const Scores* scores, bool is_checkable, const auto& loss_of) const {
+  /// `must_match` says of a record whether its score should equal the sampler's. Without `scores`, the
+  /// sampler's figures stand in.
+  void report_to(StepReport& report, const Scores* scores, const auto& must_match,
+                 const auto& loss_of) const {
     for (std::size_t token = 0; token < rollout->records.size(); ++token) {
       TokenRecord record = rollout->records[token];
       if (!record.in_loss) continue;
-      if (!is_checkable) record.context_version = kUncheckable;
       if (scores != nullptr) record.entropy = scores->entropies[token];
       const float current = scores != nullptr ? scores->log_probs[token] : record.log_prob;
       report.add_token(record, log_probs(token, current), loss_of(token, current), share);
-      if (scores != nullptr) report.add_gap(record, log_probs(token, current));
+      if (scores != nullptr) report.add_gap(log_probs(token, current), must_match(record));
     }
   }
 
@@ -66,10 +65,11 @@ Index longest_rollout(const Settings& settings, const ModelConfig& config, int l
 Trainer::Trainer(Engine& engine, int longest_prompt, const Supervision* supervision)
     : engine_(engine),
       learner_(engine),
+      replay_(engine),
       supervision_(supervision),
       algorithm_(engine.settings().algorithm),
       temperature_(engine.settings().sampling.temperature) {
-  algorithm_.delayed_gradient = delays_gradient(engine.settings()) ? Toggle::kOn : Toggle::kOff;
+  algorithm_.importance = importance_of(engine.settings());
   if (algorithm_.kl_beta > 0 || algorithm_.log_kl) reference_ = std::make_unique<Reference>(engine);
   if (algorithm_.replay_routes) engine.scorer().replay_routes();
   const Settings& settings = engine.settings();
@@ -103,6 +103,7 @@ StepReport Trainer::step(const TrainTask& task) {
         set_response_terms(items, &items == &batch.front());
       reinforce(items, report);
     }
+    replay_.keep_current();
     const double norm = learner_.update(task.learning_rate);
     if (task.reports_norms) report.add_update(norm);
   }
@@ -121,7 +122,8 @@ void Trainer::score_ahead(Items& items, bool is_first) const {
     }
   };
   const Settings& settings = engine_.settings();
-  const bool may_differ_from_sampler = settings.rl.max_staleness > 0 || !matches_sampler(settings.recipe);
+  const bool may_differ_from_sampler =
+      settings.rl.max_staleness > replayed_versions(settings) || !matches_sampler(settings.recipe);
   const bool weighs_responses = algorithm_.surrogate == Surrogate::kSequenceClip &&
                                 algorithm_.importance != Importance::kNone && may_differ_from_sampler;
   if (!is_first || weighs_responses) fill(engine_.scorer(), &Item::old);
@@ -181,14 +183,17 @@ void Trainer::reinforce(const Items& items, StepReport& report) {
     rollouts.push_back(item.rollout);
     with_gradient.push_back(has_gradient(item.terms.advantage, algorithm_));
   }
-  const std::vector<Scores> scores =
-      learner_.backward(rollouts, with_gradient, temperature_, [&](const Target& target, float log_prob) {
+  const std::vector<Scores> scores = replay_.backward(
+      learner_, rollouts, with_gradient, temperature_, [&](const Target& target, float log_prob) {
         const Item& item = *scored[target.rollout];
         return static_cast<float>(item.share * loss_of(item, target.index, log_prob).gradient);
       });
+  const auto must_match = [&](const TokenRecord& record) {
+    return record.context_version == replay_.version_for(record);
+  };
   for (std::size_t next = 0; const Item& item : items) {
     const Scores* own = next < scored.size() && scored[next] == &item ? &scores[next++] : nullptr;
-    item.report_to(report, own, true, std::bind_front(loss_of, std::cref(item)));
+    item.report_to(report, own, must_match, std::bind_front(loss_of, std::cref(item)));
   }
 }
 
@@ -199,10 +204,13 @@ void Trainer::supervise(const Items& items, StepReport& report) {
   };
   const std::vector<Scores> scores = learner_.backward(
       Item::rollouts_of(items), std::vector(items.size(), true), 1, gradient, supervision_->teacher());
+  const auto must_match = [&](const TokenRecord& record) {
+    return (temperature_ == 0 || temperature_ == 1) && record.context_version == engine_.weights().version();
+  };
   for (std::size_t index = 0; index < items.size(); ++index) {
-    items[index].report_to(
-        report, &scores[index], temperature_ == 0 || temperature_ == 1,
-        [&](std::size_t token, float /*log_prob*/) { return supervision_->loss(scores[index], token); });
+    items[index].report_to(report, &scores[index], must_match, [&](std::size_t token, float /*log_prob*/) {
+      return supervision_->loss(scores[index], token);
+    });
   }
 }
 

@@ -7,6 +7,7 @@
 #include "rl/responses.h"
 #include "rl/step_report.h"
 #include "rl/supervision.h"
+#include "rl/weight_replay.h"
 
 namespace halfbyte {
 
@@ -47,8 +48,9 @@ class Trainer {
 
   Engine& engine_;
   EngineLearner learner_;
+  WeightReplay replay_;
   const Supervision* supervision_;
-  Algorithm algorithm_;  ///< With `delayed_gradient` settled.
+  Algorithm algorithm_;  ///< With `importance` settled.
   double temperature_;
   std::unique_ptr<Reference> reference_;
 };

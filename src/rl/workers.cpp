@@ -1,6 +1,7 @@
 #include "rl/workers.h"
 
 #include "core/check.h"
+#include "settings/checks.h"
 
 namespace halfbyte {
 namespace {
@@ -48,7 +49,7 @@ class LocalWorkers final : public Workers {
   }
 
  private:
-  void sync_weights() { engine_.sync_sampler(engine_.settings().rl.kv_on_update); }
+  void sync_weights() { engine_.sync_sampler(kv_on_update_of(settings())); }
 
   Engine& engine_;
   Trainer trainer_;

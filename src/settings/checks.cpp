@@ -19,6 +19,22 @@ struct RangeCheck {
   }
 };
 
+void check_weight_replay(const Settings& settings) {
+  const Algorithm& algorithm = settings.algorithm;
+  const Recipe& recipe = settings.recipe;
+  require(algorithm.updates_per_batch == 1,
+          "under algorithm.replay_weights a batch's later updates would not see "
+          "its first; set algorithm.updates_per_batch to 1");
+  require(
+      !algorithm.replay_routes,
+      "algorithm.replay_weights already gives each token its own routes; turn algorithm.replay_routes off");
+  require(matches_sampler(recipe),
+          "algorithm.replay_weights needs a trainer that computes what the sampler does; "
+          "unset recipe.trainer_format, and scale activations by token");
+  require(!is_quantized(recipe.format) || recipe.backward == BackwardMode::kDequantized,
+          "algorithm.replay_weights keeps only the weights that sampled; set recipe.backward to dequantized");
+}
+
 }  // namespace
 
 void check_range(std::string_view key, double value, Range range) {
@@ -70,8 +86,10 @@ void Settings::check() const {
           " groups in rl.prompts");
   require(algorithm.dual_clip == 0 || algorithm.dual_clip > 1, "algorithm.dual_clip is ", algorithm.dual_clip,
           "; use 0 for no cap, or a ratio above 1");
-  require(algorithm.delayed_gradient != Toggle::kOn || algorithm.surrogate != Surrogate::kSequenceClip,
-          "algorithm.delayed_gradient is for losses of single tokens; turn it off, or use another surrogate");
+  require(algorithm.importance != Importance::kOdds || algorithm.surrogate != Surrogate::kSequenceClip,
+          "algorithm.importance = \"odds\" is for losses of single tokens; use \"truncate\", or another "
+          "surrogate");
+  if (algorithm.replay_weights) check_weight_replay(*this);
   require(!algorithm.refill || rl.group > 1,
           "algorithm.refill would replace every group of one; raise rl.group");
 }
@@ -88,13 +106,22 @@ bool matches_sampler(const Recipe& recipe) {
   return trainer_recipe(recipe).format == recipe.format && !depends_on_batch;
 }
 
-bool delays_gradient(const Settings& settings) {
+Importance importance_of(const Settings& settings) {
   const Algorithm& algorithm = settings.algorithm;
-  if (algorithm.delayed_gradient != Toggle::kAuto) return algorithm.delayed_gradient == Toggle::kOn;
+  if (algorithm.importance != Importance::kAuto) return algorithm.importance;
   const Recipe& recipe = settings.recipe;
-  return recipe.format == Format::kNvfp4 && recipe.activation_scope == ActivationScope::kToken &&
-         matches_sampler(recipe) && algorithm.importance == Importance::kTruncate &&
-         algorithm.surrogate != Surrogate::kSequenceClip;
+  const bool is_noisy = recipe.format == Format::kNvfp4 &&
+                        recipe.activation_scope == ActivationScope::kToken && matches_sampler(recipe);
+  return is_noisy && algorithm.surrogate != Surrogate::kSequenceClip ? Importance::kOdds
+                                                                     : Importance::kTruncate;
+}
+
+int replayed_versions(const Settings& settings) {
+  return settings.algorithm.replay_weights ? settings.rl.max_staleness : 0;
+}
+
+KvOnUpdate kv_on_update_of(const Settings& settings) {
+  return settings.algorithm.replay_weights ? KvOnUpdate::kRecompute : settings.rl.kv_on_update;
 }
 
 std::vector<std::string> training_warnings(const Settings& settings) {

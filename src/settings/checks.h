@@ -17,8 +17,14 @@ Recipe trainer_recipe(Recipe recipe);
 /// Whether the trainer computes the sampler's own log-probs, given the same weights.
 bool matches_sampler(const Recipe& recipe);
 
-/// What `Algorithm::delayed_gradient` comes to.
-bool delays_gradient(const Settings& settings);
+/// What `Algorithm::importance` comes to: never kAuto.
+Importance importance_of(const Settings& settings);
+
+/// How many older versions of its weights the trainer keeps.
+int replayed_versions(const Settings& settings);
+
+/// A replayed token must have come from one version alone, so replay overrides `RlSettings::kv_on_update`.
+KvOnUpdate kv_on_update_of(const Settings& settings);
 
 /// What a user who trains with these settings should know.
 std::vector<std::string> training_warnings(const Settings& settings);

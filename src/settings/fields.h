@@ -28,7 +28,7 @@ constexpr auto names_of(OptimizerKind /*tag*/) { return names("adamw", "sgd"); }
 constexpr auto names_of(Decay /*tag*/) { return names("none", "linear", "cosine"); }
 constexpr auto names_of(Surrogate /*tag*/) { return names("token-clip", "sequence-clip", "cispo"); }
 constexpr auto names_of(Averaging /*tag*/) { return names("response", "token", "length-limit"); }
-constexpr auto names_of(Importance /*tag*/) { return names("none", "truncate", "mask"); }
+constexpr auto names_of(Importance /*tag*/) { return names("none", "truncate", "mask", "odds", "auto"); }
 constexpr auto names_of(KvOnUpdate /*tag*/) { return names("keep", "recompute"); }
 constexpr auto names_of(AtBound /*tag*/) { return names("wait", "drop"); }
 constexpr auto names_of(Device /*tag*/) { return names("auto", "cpu", "cuda"); }
@@ -129,7 +129,7 @@ void for_each_algorithm_field(auto& algorithm, auto&& field) {
   field("algorithm.mask_truncated", algorithm.mask_truncated);
   field("algorithm.updates_per_batch", algorithm.updates_per_batch, kPositiveCount);
   field("algorithm.replay_routes", algorithm.replay_routes);
-  field("algorithm.delayed_gradient", algorithm.delayed_gradient);
+  field("algorithm.replay_weights", algorithm.replay_weights);
 }
 
 void for_each_rl_field(auto& rl, auto&& field) {

@@ -128,18 +128,18 @@ std::size_t Scorer::first_batch(Rollouts rollouts) const {
 }
 
 std::vector<Scores> Scorer::score(Rollouts rollouts, double temperature, const LogitsObserver& observe,
-                                  Teacher* teacher) {
-  return run(rollouts, temperature, nullptr, observe, teacher);
+                                  Teacher* teacher, const Weights* older) {
+  return run(rollouts, temperature, nullptr, observe, teacher, older);
 }
 
 std::vector<Scores> Scorer::accumulate(Rollouts rollouts, double temperature, const TokenGradient& gradient,
-                                       Teacher* teacher) {
+                                       Teacher* teacher, const Weights* older) {
   ensure(gradients_ != nullptr, "this scorer has nowhere to put gradients");
-  return run(rollouts, temperature, &gradient, {}, teacher);
+  return run(rollouts, temperature, &gradient, {}, teacher, older);
 }
 
 std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const TokenGradient* gradient,
-                                const LogitsObserver& observe, Teacher* teacher) {
+                                const LogitsObserver& observe, Teacher* teacher, const Weights* older) {
   ensure(teacher == nullptr || temperature == 1, "the KL to a teacher is at temperature 1");
   std::vector<Scores> scores;
   for (const Rollout* rollout : rollouts) {
@@ -168,7 +168,7 @@ std::vector<Scores> Scorer::run(Rollouts rollouts, double temperature, const Tok
     }
     const Index rows = std::ssize(micro.batch.tokens);
     const BackwardPass pass{
-        {backend_, model_, weights_, buffers_.activations,
+        {backend_, model_, older != nullptr ? *older : weights_, buffers_.activations,
          backend_.stage(micro.batch, model_.config.attention_shape()), filter_ ? &filter_ : nullptr},
         gradients.tensors,
         buffers_.layer_gradients,

@@ -58,11 +58,12 @@ class Scorer {
   /// How many of the leading rollouts are about one micro-batch's work: at least one, if there is any.
   std::size_t first_batch(Rollouts rollouts) const;
 
+  /// `older`, an earlier version of the same model's weights, stands in for its own.
   std::vector<Scores> score(Rollouts rollouts, double temperature, const LogitsObserver& observe = {},
-                            Teacher* teacher = nullptr);
+                            Teacher* teacher = nullptr, const Weights* older = nullptr);
   /// As `score`, and adds the loss's gradient to the parameters'.
   std::vector<Scores> accumulate(Rollouts rollouts, double temperature, const TokenGradient& gradient,
-                                 Teacher* teacher = nullptr);
+                                 Teacher* teacher = nullptr, const Weights* older = nullptr);
 
   /// In the latest micro-batch, each layer's busiest expert's rows over the mean, averaged over the layers.
   /// It is 1 for perfect balance, and NaN for a dense model.
@@ -86,7 +87,7 @@ class Scorer {
   };
 
   std::vector<Scores> run(Rollouts rollouts, double temperature, const TokenGradient* gradient,
-                          const LogitsObserver& observe, Teacher* teacher);
+                          const LogitsObserver& observe, Teacher* teacher, const Weights* older);
   void run_head(const BackwardPass& pass, const MicroBatch& micro, Rollouts rollouts, float temperature,
                 const TokenGradient* gradient, const LogitsObserver& observe, Teacher* teacher,
                 std::vector<Scores>& scores);

@@ -1,33 +1,13 @@
-"""Sampling that goes on across updates. Most of these answer the engine's loop by hand, to fix the timing."""
+"""Sampling that goes on across updates."""
 
 import json
 
 import numpy as np
 import pytest
-from support import open_engine, train
+from loops import open_loop, updates
+from support import train
 
 from halfbyte import _core
-
-
-def open_loop(model, settings, prompts=1000, device="cpu"):
-    base = {"engine.device": device, "rl.shuffle": False, "rl.group": 2, "optimizer.lr": 1e-3}
-    engine = open_engine(model, base | {"sampling.ignore_eos": True} | settings, training=True)
-    return _core.Loop(engine, _core.Curriculum(prompts, 2))
-
-
-def updates(loop, length=lambda ticket: 1, withheld=()):
-    """Yields each update's events. The groups in `withheld` are never rewarded."""
-    while True:
-        events = loop.step()
-        for wanted in events.wanted:
-            loop.begin_all(wanted.ticket, [1, wanted.prompt % 256], [length(wanted.ticket)] * 2)
-        for turn in events.turns:
-            if turn.ticket not in withheld:
-                loop.finish(turn.ticket, turn.sample, turn.sample)
-        if events.update:
-            yield events
-        if events.done or events.idle:
-            return
 
 
 @pytest.mark.parametrize(("bound", "sync_every"), [(0, 1), (2, 1), (8, 1), (3, 2)])
@@ -95,32 +75,39 @@ def test_replay_gives_stale_tokens_their_first_routes(tiny_model, device, kv):
     assert (free["tokens_checked"] > 0) == (kv == "recompute")
 
 
-def test_a_delayed_gradient_is_the_samplers_own():
-    """Whatever has since become of the drawn token's logit."""
-    settings = _core.Settings(json.dumps({"algorithm": {"delayed_gradient": "on"}}))
-    logits = np.random.default_rng(0).normal(size=5)
-    drawn = np.eye(5)[0]
+def weight_by_odds(now, sampled):
+    settings = _core.Settings(json.dumps({"algorithm": {"importance": "odds"}}))
+    (loss,) = _core.response_loss(settings, -1, [np.log(now)], [np.log(now)], [np.log(sampled)])
+    return loss.gradient
 
-    def softmax(shift):
-        return np.exp(logits + shift * drawn) / np.exp(logits + shift * drawn).sum()
 
-    for shift in (-9, -1, 0, 0.1, 6):
-        now, sampled = [np.log(softmax(shift)[0])], [np.log(softmax(0)[0])]
-        (loss,) = _core.response_loss(settings, 1.5, now, now, sampled)
-        np.testing.assert_allclose(loss.gradient * (drawn - softmax(shift)), -1.5 * (drawn - softmax(0)))
-    (certain,) = _core.response_loss(settings, 1.5, [0.0], [0.0], [-2.0])
-    assert certain.gradient == 0
+@pytest.mark.parametrize(("now", "sampled"), [(0.5, 0.9), (0.99, 0.4), (0.01, 0.3), (0.2, 0.2)])
+def test_between_two_tokens_odds_give_no_bias_and_a_fresh_gradients_variance(now, sampled):
+    chances = np.array([sampled, 1 - sampled])
+    gradients = [weight_by_odds(now, sampled) * (1 - now), -weight_by_odds(1 - now, 1 - sampled) * now]
+    assert chances @ gradients == pytest.approx(0, abs=1e-12)
+    assert chances @ np.square(gradients) == pytest.approx(now * (1 - now))
+
+
+def test_odds_bound_a_gradients_length_and_leave_fresh_tokens_alone():
+    assert weight_by_odds(0.5, 1e-30) * 0.5 == pytest.approx(2)
+    assert np.isfinite(weight_by_odds(1, 1e-30)) and 0 < weight_by_odds(0.5, 1) < 1e-3
+    assert {weight_by_odds(chance, chance) for chance in (1e-30, 0.3, 1 - 1e-9, 1)} == {1}
 
 
 @pytest.mark.parametrize(
-    ("settings", "is_on"),
-    [({}, True), ({"recipe.preset": "nvfp4-a16"}, False), ({"algorithm.importance": "mask"}, False)],
+    ("settings", "chosen", "other"),
+    [
+        ({}, "odds", "truncate"),
+        ({"recipe.preset": "nvfp4-a16"}, "truncate", "odds"),
+        ({"algorithm.preset": "gspo"}, "truncate", "none"),
+    ],
 )
-def test_gradients_are_delayed_by_default_only_under_four_bit_activations(tiny_model, settings, is_on):
-    def norms(toggle, staleness):
+def test_odds_are_the_default_only_under_four_bit_activations(tiny_model, settings, chosen, other):
+    def norms(importance, staleness):
         more = {"rl.steps": 3, "rl.prompts": 2, "rl.max_staleness": staleness, "sampling.max_tokens": 6}
-        loop = open_loop(tiny_model, settings | more | {"algorithm.delayed_gradient": toggle})
+        loop = open_loop(tiny_model, settings | more | {"algorithm.importance": importance})
         return [events.update["grad_norm"] for events in updates(loop, lambda _: 6)]
 
-    assert norms("auto", 2) == norms("on" if is_on else "off", 2) != norms("off" if is_on else "on", 2)
-    assert norms("on", 0) == norms("off", 0)
+    assert norms("auto", 2) == norms(chosen, 2) != norms(other, 2)
+    assert norms(chosen, 0) == norms(other, 0)

@@ -210,7 +210,9 @@ def test_episodes_outlive_their_samplers(tiny_model, tmp_path, monkeypatch):
     assert support.weights(tmp_path / "cluster") == support.weights(tmp_path / "local")
 
 
-@pytest.mark.parametrize("settings", [{}, {"rl.sync_every": 2, "rl.kv_on_update": "recompute"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"rl.sync_every": 2, "rl.kv_on_update": "recompute"}, {"algorithm.replay_weights": True}]
+)
 def test_an_asynchronous_run_keeps_its_bound_through_losses(tiny_model, tmp_path, monkeypatch, settings):
     stand_in_for_ray(monkeypatch, losing_samplers())
     rows = train(
@@ -224,6 +226,7 @@ def test_an_asynchronous_run_keeps_its_bound_through_losses(tiny_model, tmp_path
     )
     assert 0 < max(row["staleness_max"] for row in rows) <= 2
     assert sum(row["tokens_probed"] > 0 for row in rows) == 3
+    assert any(row["logprob_diff_mean"] for row in rows) != ("algorithm.replay_weights" in settings)
     assert {row["logprob_diff_max"] for row in rows} - {None} == {0}
     assert_every_prompt_once(tmp_path)
 

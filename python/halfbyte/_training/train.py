@@ -156,8 +156,6 @@ def _resumed_config(folder: RunFolder, method: str, layers: list[Layer]) -> Conf
         layers = [*layers, {"recipe.calibration_tokens": recipe["calibration_tokens"]}]
     layers = [{key: value for key, value in layer.items() if key not in settled} for layer in layers]
     config = build_config([*read_layers(folder.config, {}), *layers])
-    if "delayed_gradient" not in before.get("algorithm", {}) | merge(layers).get("algorithm", {}):
-        config = config.with_native("algorithm", delayed_gradient="off")  # As version 0.1 ran.
     prompts = before.get("rl", {}).get("prompts", config.native["rl"]["prompts"])
     if prompts != config.native["rl"]["prompts"] and (method == "sft" or config.run.epochs):
         raise InputError(

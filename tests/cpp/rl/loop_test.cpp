@@ -36,19 +36,22 @@ std::vector<Metrics> take_steps(Loop& loop, std::size_t steps) {
 }
 
 TEST(LoopTest, LearnsWithEqualLogProbsOnBothSides) {
-  for (const auto& [recipe, staleness] : {std::pair{"nvfp4", 0}, {"nvfp4-baseline", 2}, {"mxfp8", 1}}) {
+  for (const auto& [recipe, staleness] :
+       {std::pair{"nvfp4", 0}, {"nvfp4-baseline", 2}, {"mxfp8", 1}, {"nvfp4", 3}}) {
     SCOPED_TRACE(recipe);
     Settings settings = tiny_settings(recipe);
     settings.optimizer.lr = 3e-3;
     settings.rl = {.steps = 24, .prompts = 2, .group = 8, .max_staleness = staleness, .probe_every = 1};
     settings.algorithm.replay_routes = staleness == 2;
+    settings.algorithm.replay_weights = staleness == 3;
+    const bool checks_all = staleness == 0 || settings.algorithm.replay_weights;
     Learner learner = Learner::random(tiny_config(), 0, settings);
     Loop loop(learner, kCurriculum);
     double gain = 0;
     for (const Metrics& row : take_steps(loop, 24)) {
       EXPECT_EQ(row.at("logprob_diff_max"), 0);
       EXPECT_LE(row.at("staleness_max"), staleness);
-      EXPECT_GE(row.at("tokens_checked"), staleness == 0 ? row.at("tokens") : 1);
+      EXPECT_GE(row.at("tokens_checked"), checks_all ? row.at("tokens") : 1);
       if (row.at("step") <= 4) gain -= row.at("reward") / 4;
       if (row.at("step") > 20) gain += row.at("reward") / 4;
     }
