@@ -11,7 +11,7 @@ COMMON: Settings = {
     "rl.group": 8,
     "optimizer.lr": 1e-4,
     "optimizer.warmup_steps": 10,
-    "algorithm.delayed_gradient": "off",
+    "algorithm.importance": "truncate",
     "eval.samples": 2,
     "engine.threads": 1,
     "engine.max_sequences": 128,
@@ -36,9 +36,6 @@ RECIPES: dict[str, Settings] = {
     "no-dequantized": {"preset": "nvfp4", "backward": "high-precision"},
     "no-four-over-six": {"preset": "nvfp4", "four_over_six": False},
     "no-bf16-layers": {"preset": "nvfp4", "quantize_shared_experts": True, "keep_last_layers": 0},
-    "mxfp8": {"preset": "mxfp8"},
-    "mxfp8-high-precision": {"preset": "mxfp8", "backward": "high-precision"},
-    "mxfp8-quantized": {"preset": "mxfp8", "backward": "quantized"},
 }
 
 # A regime's settings, and its recipes. Its learning rate is where its baseline arms failed in a pilot.
@@ -48,7 +45,6 @@ REGIMES: dict[str, tuple[Settings, list[str]]] = {
         {"rl.max_staleness": 8, "engine.max_sequences": 1152, "optimizer.lr": 6e-5},
         ["bf16", "full", "baseline", "sampler-only"],
     ),
-    "sgd": ({"optimizer.kind": "sgd", "optimizer.lr": 0.03}, ["full", "no-dequantized"]),
 }
 
 

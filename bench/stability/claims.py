@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from arms import Arm
-from results import FINAL, LEARNING, ROUGHNESS, SPIKES, Figure, Results
+from results import FINAL, SPIKES, Figure, Results
 
 
 class Interval(NamedTuple):
@@ -54,22 +54,6 @@ CLAIMS = [
     ),
     Claim("fresh", "pretraining", "less", FINAL, "full"),
     *(Claim(regime, "sampler-only", "less", FINAL, "full") for regime in ("fresh", "stale")),
-    Claim("sgd", "full", "more", LEARNING, "no-dequantized"),
-    Claim("sgd", "full", "more", ROUGHNESS, "no-dequantized"),
-    *(
-        Claim("fresh", "mxfp8", "less", ROUGHNESS, f"mxfp8-{mode}")
-        for mode in ("high-precision", "quantized")
-    ),
-]
-
-# These were chosen with the results in hand, so they carry less weight.
-AFTERTHOUGHTS = [
-    *(Claim(regime, "full", "no less", LEARNING, "bf16") for regime in ("fresh", "stale")),
-    *(Claim(regime, "baseline", "less", LEARNING, "full") for regime in ("fresh", "stale")),
-    *(Claim(regime, "sampler-only", "less", FINAL, "baseline") for regime in ("fresh", "stale")),
-    *(Claim(regime, "sampler-only", "more", SPIKES, "baseline") for regime in ("fresh", "stale")),
-    *(Claim(regime, "sampler-only", "more", SPIKES, "full") for regime in ("fresh", "stale")),
-    Claim("fresh", "pretraining", "more", SPIKES, "full"),
 ]
 
 

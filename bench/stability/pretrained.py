@@ -14,6 +14,7 @@ import math
 import sys
 import time
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean, median
 
@@ -59,7 +60,8 @@ ARMS: dict[str, tuple[dict[str, object], str | None]] = {
     "bf16-stale": ({"recipe.preset": "bf16"} | STALE, "bf16"),
     "auto-stale": (AUTO | STALE, "auto"),
     "nvfp4-stale": (NVFP4 | STALE, "nvfp4"),
-    "nvfp4-stale-importance": (NVFP4 | STALE | {"algorithm.delayed_gradient": "off"}, "nvfp4"),
+    "nvfp4-stale-truncate": (NVFP4 | STALE | {"algorithm.importance": "truncate"}, "nvfp4"),
+    "nvfp4-stale-replay": (NVFP4 | STALE | {"algorithm.replay_weights": True}, "nvfp4"),
     "auto-int8-kv": (AUTO | {"recipe.kv_format": "int8"}, "auto"),
     "auto-lora": (AUTO | {"lora.rank": 16}, "auto"),
     "baseline": (BASELINE, "nvfp4"),
@@ -121,27 +123,35 @@ def to_csv(rows: Rows) -> str:
     return "".join(",".join(line) + "\n" for line in lines)
 
 
-def difference(rows: Rows, arm: str, figure: str) -> str:
-    other = ARMS[arm][1]
-    pairs = [
-        row[figure] - rows[other, seed][figure]
+def paired(rows: Rows, arm: str, other: str | None) -> list[tuple[Row, Row]]:
+    return [
+        (row, rows[other, seed])
         for (name, seed), row in rows.items()
         if name == arm and other and (other, seed) in rows
     ]
-    return "{:+.3f} ({:+.3f} to {:+.3f})".format(*interval_of(pairs)) if len(pairs) > 1 else ""
 
 
-def mean_of(runs: list[Row], figure: str) -> float:
-    return fmean([run[figure] for run in runs if not math.isnan(run[figure])] or [math.nan])
+def difference(rows: Rows, arm: str, figure: str) -> str:
+    changes = [own[figure] - theirs[figure] for own, theirs in paired(rows, arm, ARMS[arm][1])]
+    return "{:+.3f} ({:+.3f} to {:+.3f})".format(*interval_of(changes)) if len(changes) > 1 else ""
+
+
+def show_mean(runs: list[Row], figure: str) -> str:
+    values = [run[figure] for run in runs if not math.isnan(run[figure])]
+    return f"{fmean(values):.3f}" if values else ""
+
+
+def by_arm(rows: Rows) -> dict[str, list[Row]]:
+    return {arm: runs for arm in ARMS if (runs := [row for (name, _), row in rows.items() if name == arm])}
 
 
 def results_table(rows: Rows) -> str:
     body = []
-    for arm, (_, other) in ARMS.items():
-        if runs := [row for (name, _), row in rows.items() if name == arm]:
-            means = (f"{mean_of(runs, key):.3f}" for key in ("kl", "before", "after", "training"))
-            changes = (difference(rows, arm, key) for key in ("after", "training"))
-            body.append([f"`{arm}`", len(runs), *means, f"`{other}`" if other else "", *changes])
+    for arm, runs in by_arm(rows).items():
+        other = ARMS[arm][1]
+        means = (show_mean(runs, key) for key in ("kl", "before", "after", "training"))
+        changes = (difference(rows, arm, key) for key in ("after", "training"))
+        body.append([f"`{arm}`", len(runs), *means, f"`{other}`" if other else "", *changes])
     titles = ["Arm", "Seeds", "KL", "Before", "After", "Training", "Less that of", "After", "Training"]
     return table(titles, body)
 
@@ -152,6 +162,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True, help="the runs' folder")
     parser.add_argument("--csv", type=Path, help="keeps each finished run's figures")
+    parser.add_argument("--plot", type=Path, help="draw the results in this file, with matplotlib")
     parser.add_argument("--arm", action="append", choices=ARMS, help="may be repeated; by default all")
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 8), metavar=("FIRST", "COUNT"))
     parser.add_argument("--steps", type=int, default=45)
@@ -160,6 +171,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1, help="runs at once; cap each one's memory")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run")
     options = parser.parse_args()
+    if options.plot and not find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib; install it with `pip install matplotlib`")
 
     split(options.data, options.out, options.tuning)
     rows = read_csv(options.csv) if options.csv and options.csv.exists() else {}
@@ -172,6 +185,10 @@ def main() -> None:
     if options.csv and rows:
         options.csv.write_text(to_csv(rows))
     print(results_table(rows))
+    if options.plot and rows:
+        from plot import draw
+
+        draw(by_arm(rows), options.plot)
     if failures:
         sys.exit(f"{failures} runs failed")
 

@@ -32,8 +32,6 @@ class Run:
     has_collapsed: bool
     """It ended with less than half the held-out reward that it began with."""
 
-    rewards: list[float]
-
 
 Results = dict[Arm, dict[int, Run]]
 """Each arm's finished runs, by seed."""
@@ -60,14 +58,13 @@ def read_run(folder: Path) -> Run:
     summary = json.loads((folder / "summary.json").read_text())
     lines = (folder / "metrics.jsonl").read_text().splitlines()
     rows = [json.loads(line) for line in lines[: summary["steps"]]]
-    rewards = [row["reward"] for row in rows]
     figures = {
         FINAL: summary["eval_after"],
-        LEARNING: fmean(rewards),
+        LEARNING: fmean(row["reward"] for row in rows),
         SPIKES: summary["grad_spikes"],
         ROUGHNESS: roughness([row["grad_norm"] for row in rows]),
     }
-    return Run(figures, summary["eval_after"] < summary["eval_before"] / 2, rewards)
+    return Run(figures, summary["eval_after"] < summary["eval_before"] / 2)
 
 
 def read_results(out: Path, arms: Sequence[Arm], seeds: Sequence[int], steps: int) -> Results:

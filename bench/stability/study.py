@@ -1,6 +1,6 @@
-"""Runs the stability study, and prints its results so far. Run it again to carry on.
+"""Runs the study of a toy MoE under stress, and prints its results so far. Run it again to carry on.
 
-python bench/stability/study.py --out runs/study --minutes 8 --plot runs/study.png
+python bench/stability/study.py --out runs/study --minutes 8
 python bench/stability/study.py --out runs/pilot --arm 'fresh.baseline' --seeds 100 2 --set optimizer.lr=1e-3
 """
 
@@ -11,11 +11,10 @@ import time
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from arms import ARMS, Arm
-from claims import AFTERTHOUGHTS, CLAIMS
+from claims import CLAIMS
 from results import folder_of, is_finished, read_results
 from sharing import run_all
 from start import DIGITS, is_made, make_start
@@ -69,7 +68,6 @@ def main() -> None:
     parser.add_argument(
         "--starts", type=Path, help="the starting models' folder, for studies that share them"
     )
-    parser.add_argument("--plot", type=Path, help="draw the results in this file, with matplotlib")
     parser.add_argument("--csv", type=Path, help="write each finished run's figures to this file")
     options = parser.parse_args()
     arms = [arm for arm in ARMS if any(fnmatch(arm.name, pattern) for pattern in options.arm or ["*"])]
@@ -77,19 +75,12 @@ def main() -> None:
         parser.error(f"--arm matches none of {', '.join(arm.name for arm in ARMS)}")
     if min(options.processes, options.threads, options.seeds[1]) < 1:
         parser.error("--processes, --threads and the count of --seeds must be at least 1")
-    if options.plot and not find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib; install it with `pip install matplotlib`")
     seeds = range(options.seeds[0], sum(options.seeds))
     failures = advance(options, arms, seeds)
     results = read_results(options.out, arms, seeds, options.steps)
     print(arms_table(results), claims_table(results, CLAIMS), sep="\n\n")
-    print("\nChosen after the results were in:", claims_table(results, AFTERTHOUGHTS), sep="\n\n")
     if options.csv:
         write_atomically(options.csv, runs_csv(results))
-    if options.plot:
-        from plot import draw
-
-        draw(results, options.plot)
     if failures:
         sys.exit(f"{failures} of the study's jobs failed")
 

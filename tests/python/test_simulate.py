@@ -139,6 +139,17 @@ def test_each_stabilizer_wins_margin_back(stabilizer, tmp_path):
     assert simulate(baseline | stabilizer)["drift"] < simulate(baseline)["drift"] - 0.02
 
 
+def test_replaying_weights_costs_a_pass_for_each_version_of_a_rollout():
+    def speed(bound, settings):
+        return simulate({"rl.max_staleness": bound, "rl.steps": 10} | settings, samplers=0, layers=4)[
+            "tokens_per_second"
+        ]
+
+    replay, recompute = {"algorithm.replay_weights": True}, {"rl.kv_on_update": "recompute"}
+    assert rises([speed(4, replay), speed(4, recompute), speed(4, {})])
+    assert speed(0, replay) == speed(0, {})
+
+
 def test_a_seed_decides_everything():
     first, again, other = (simulate({"rl.seed": seed, "rl.max_staleness": 3}) for seed in (1, 1, 2))
     assert first == again and first["seconds"] != other["seconds"]

@@ -12,8 +12,9 @@ from pathlib import Path
 import pretrained
 import pytest
 from arms import ARMS, Arm
-from claims import AFTERTHOUGHTS, CLAIMS, Claim, Interval, student_quantile
-from results import FIGURES, FINAL, LEARNING, Run, folder_of, read_results, roughness
+from claims import CLAIMS, Claim, Interval, student_quantile
+from fit import fit
+from results import FIGURES, FINAL, Run, folder_of, read_results, roughness
 from sharing import run_all
 from study import advance
 from tables import arms_table, claims_table, runs_csv
@@ -28,7 +29,7 @@ def test_students_quantile_is_the_tabulated_one(freedom, tabulated):
 
 def test_a_difference_is_paired_by_seed():
     def runs(rewards):
-        return {seed: Run({FINAL: reward}, False, []) for seed, reward in rewards.items()}
+        return {seed: Run({FINAL: reward}, False) for seed, reward in rewards.items()}
 
     results = {
         Arm("fresh", "full"): runs({0: 0.2, 1: 0.7, 2: 0.9, 3: 0.0}),
@@ -58,7 +59,7 @@ def test_the_verdicts(low, high, more, no_more):
 
 
 def test_every_claim_is_about_arms_that_run():
-    for claim in CLAIMS + AFTERTHOUGHTS:
+    for claim in CLAIMS:
         assert {Arm(claim.regime, claim.recipe), Arm(claim.regime, claim.other)} <= set(ARMS)
 
 
@@ -67,17 +68,10 @@ def test_the_documented_replication_follows_from_its_runs():
     text, page = (docs / "stability-replication.csv").read_text(), (docs / "stability.md").read_text()
     results = {}
     for row in csv.DictReader(text.splitlines()):
-        run = Run({figure: float(row[figure.title]) for figure in FIGURES}, row["Collapsed"] == "1", [])
+        run = Run({figure: float(row[figure.title]) for figure in FIGURES}, row["Collapsed"] == "1")
         results.setdefault(Arm(*row["Arm"].split(".")), {})[int(row["Seed"])] = run
     assert runs_csv(results) == text
-    assert arms_table(results) in page
-
-    lines = page.replace("\N{MINUS SIGN}", "-").replace("*", "").lower().splitlines()
-    replicated = claims_table(results, CLAIMS).splitlines()[2:]
-    assert len(replicated) == 6
-    for row in replicated:
-        cells = "| " + row.split(" | ", 2)[2]  # The difference and its verdict.
-        assert any(line.endswith(cells) for line in lines), cells
+    assert arms_table(results) in page and claims_table(results, CLAIMS) in page
 
 
 def test_the_documented_results_on_gsm8k_follow_from_their_runs():
@@ -85,6 +79,13 @@ def test_the_documented_results_on_gsm8k_follow_from_their_runs():
     rows = pretrained.read_csv(docs / "stability-gsm8k.csv")
     assert pretrained.to_csv(rows) == (docs / "stability-gsm8k.csv").read_text()
     assert pretrained.results_table(rows) in (docs / "stability.md").read_text()
+
+
+def test_the_simulators_mismatch_terms_are_fitted_to_those_runs():
+    root = Path(__file__).parents[2]
+    source = (root / "src/tools/simulator/measured.h").read_text()
+    for name, value in fit(pretrained.read_csv(root / "docs/stability-gsm8k.csv")).items():
+        assert f".{name} = {value:.3g}" in source
 
 
 def test_tuning_sees_none_of_the_reported_rows(tmp_path):
@@ -129,4 +130,4 @@ def test_runs_on_threads_keep_the_promise_and_can_be_lengthened(tmp_path):
         for arm, runs in read_results(tmp_path, arms, [0], options.steps).items():
             summary = json.loads((folder_of(tmp_path, arm, 0) / "summary.json").read_text())
             assert summary["tokens_checked"] > 0 and summary["logprob_diff_max"] == 0
-            assert runs[0].rewards == [runs[0].figures[LEARNING]] * options.steps
+            assert runs[0].figures[FINAL] == summary["eval_after"]

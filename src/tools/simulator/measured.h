@@ -40,21 +40,27 @@ struct Errors {
   double four_over_six_kl;  ///< The same with 4/6...
   double last_kept_kl;      ///< ...and with the last 15% of layers in BF16.
   double mxfp8_kl;          ///< With those layers in BF16.
-  double backward_cosine;   ///< Between the high-precision gradient and the dequantized one.
 };
 
-/// `halfbyte audit`, on SmolLM2-135M-Instruct.
-inline constexpr Errors kAudited{.plain_kl = 0.197,
-                                 .four_over_six_kl = 0.182,
-                                 .last_kept_kl = 0.105,
-                                 .mxfp8_kl = 0.0091,
-                                 .backward_cosine = 0.986};
+/// `halfbyte audit`, on Granite-3.1-1B-A400M-Instruct.
+inline constexpr Errors kAudited{
+    .plain_kl = 0.086, .four_over_six_kl = 0.074, .last_kept_kl = 0.066, .mxfp8_kl = 0.010};
 
-/// The KLs of `--recipe auto`'s three candidates, on Granite-3.1-1B-A400M-Instruct.
+/// The KLs of `--recipe auto`'s three candidates, on the same model.
 struct Candidates {
   double plain_kl = 0.060;
   double calibrated_kl = 0.049;
   double calibrated_a16_kl = 0.011;
 };
+
+/// The mean training reward that a run loses.
+struct Losses {
+  double per_kl;
+  double per_kl_backward;  ///< More, where the backward pass is not the dequantized one.
+  double per_staleness;    ///< For each step of mean staleness.
+};
+
+/// By bench/stability/fit.py, from that model's runs on GSM8K.
+inline constexpr Losses kLosses{.per_kl = 1.38, .per_kl_backward = 0.058, .per_staleness = 0.0181};
 
 }  // namespace halfbyte::simulator

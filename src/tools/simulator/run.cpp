@@ -12,6 +12,7 @@
 #include "core/check.h"
 #include "core/random.h"
 #include "rl/coordinator.h"
+#include "settings/checks.h"
 #include "tools/simulator/sampler.h"
 
 namespace halfbyte::simulator {
@@ -29,6 +30,7 @@ struct Flight {
   int sampler = 0;
   Version admitted_under = 0;
   std::vector<int> lengths{};
+  std::vector<int> replayed{};  ///< How far each response had come at each change of weights.
   int finished = 0;
   Index version_sum = 0;
   Version oldest = std::numeric_limits<Version>::max();
@@ -153,15 +155,18 @@ class Simulation {
 
     Step step{.start = now_, .syncs = (version + 1) % rl_.sync_every == 0};
     std::vector<int> lengths;
+    std::vector<int> replayed;
     double version_sum = 0;
     for (const Ticket ticket : choice->batch) {
       const Flight flight = std::move(flights_.extract(ticket).mapped());
       lengths.insert(lengths.end(), flight.lengths.begin(), flight.lengths.end());
+      replayed.insert(replayed.end(), flight.replayed.begin(), flight.replayed.end());
       version_sum += static_cast<double>(flight.version_sum);
       step.staleness_max = std::max(step.staleness_max, version - flight.oldest);
     }
     for (const int length : lengths) step.tokens += length;
     step.staleness_mean = version - version_sum / step.tokens;
+    lengths.insert(lengths.end(), replayed.begin(), replayed.end());
     step.trained = now_ + costs_.gradient(lengths, rl_.group) + costs_.update();
     step.end = step.trained + (step.syncs ? costs_.sync() : 0);
     run_.steps.push_back(step);
@@ -189,8 +194,12 @@ class Simulation {
     if (!step.syncs) return;
     interrupt_samplers(step.end);
     sampler_version_ = coordinator_.step();
+    const bool recomputes = kv_on_update_of(scenario_.settings) == KvOnUpdate::kRecompute;
     for (SimulatedSampler& sampler : samplers_) {
-      sampler.set_version(sampler_version_, rl_.kv_on_update == KvOnUpdate::kRecompute);
+      for (const Response& response : sampler.set_version(sampler_version_, recomputes)) {
+        if (scenario_.settings.algorithm.replay_weights && response.drawn > 0)
+          flights_.at(response.ticket).replayed.push_back(response.drawn);
+      }
     }
   }
 

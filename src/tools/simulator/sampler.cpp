@@ -4,6 +4,7 @@
 #include <functional>
 #include <limits>
 #include <ranges>
+#include <utility>
 
 namespace halfbyte::simulator {
 namespace {
@@ -31,12 +32,13 @@ void SimulatedSampler::cancel(Ticket ticket) {
   std::ranges::make_heap(running_, kEndsLater);
 }
 
-void SimulatedSampler::set_version(Version version, bool recompute) {
+std::vector<Response> SimulatedSampler::set_version(Version version, bool recompute) {
   version_ = version;
-  if (!recompute) return;
-  std::ranges::sort(running_, std::greater{}, &Response::age);
-  for (const Response& response : running_) waiting_.push_front(stop(response));
-  running_.clear();
+  if (!recompute) return {};
+  std::vector<Response> stopped = std::exchange(running_, {});
+  std::ranges::sort(stopped, std::greater{}, &Response::age);
+  for (Response& response : stopped) waiting_.push_front(response = stop(response));
+  return stopped;
 }
 
 /// On average a sequence's last page is half empty.

@@ -30,7 +30,8 @@ class SimulatedSampler {
   void add(Ticket ticket, int length);
   /// Drops what is left of a group.
   void cancel(Ticket ticket);
-  void set_version(Version version, bool recompute);
+  /// Returns the responses that it has stopped, to compute their context again.
+  std::vector<Response> set_version(Version version, bool recompute);
 
   /// Fills the batch. Returns when it will next change, or infinity if it is empty.
   double schedule();

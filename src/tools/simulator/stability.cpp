@@ -10,9 +10,8 @@ namespace halfbyte::simulator {
 namespace {
 
 // These are chosen, not measured.
-constexpr double kStalenessCapacity = 8;   ///< The mean staleness that alone takes all the capacity.
-constexpr double kBaselineMismatch = 0.8;  ///< What `nvfp4-baseline` takes of it.
-constexpr double kSharedSensitivity = 2;   ///< Of a shared expert's weight, over a routed one's in use.
+constexpr double kThresholdLoss = 0.15;   ///< The mismatch, as reward lost, that takes all the capacity.
+constexpr double kSharedSensitivity = 2;  ///< Of a shared expert's weight, over a routed one's in use.
 constexpr double kDriftRate = 0.1;
 constexpr double kMostDrift = 4;
 constexpr double kSpikeRate = 0.1;  ///< At the threshold.
@@ -59,14 +58,8 @@ double quantization_mismatch(const Model& model) {
   const double nvfp4_kl = recipe.four_over_six.enabled ? kAudited.four_over_six_kl : kAudited.plain_kl;
   const double mxfp8_kl = kAudited.mxfp8_kl * kAudited.four_over_six_kl / kAudited.last_kept_kl;
   const double kl = (recipe.format == Format::kMxfp8 ? mxfp8_kl : nvfp4_kl) * exposure(model);
-
-  // Both are relative errors. The backward one was measured under the full recipe, and scales as the other.
-  const double forward = std::sqrt(2 * kl);
-  const double backward_per_forward =
-      std::sqrt(2 * (1 - kAudited.backward_cosine)) / std::sqrt(2 * kAudited.last_kept_kl);
-  const double backward = recipe.backward == BackwardMode::kDequantized ? 0 : forward * backward_per_forward;
-  const double baseline = std::sqrt(2 * kAudited.plain_kl) * (1 + backward_per_forward);
-  return kBaselineMismatch * (forward + backward) / baseline;
+  const double backward = recipe.backward == BackwardMode::kDequantized ? 0 : kLosses.per_kl_backward;
+  return kl * (kLosses.per_kl + backward) / kThresholdLoss;
 }
 
 }  // namespace
@@ -77,7 +70,7 @@ Stability::Stability(const Model& model, const Run& run, std::int64_t seed)
   double drift = 0;
   double reward = kFirstReward;
   for (const Step& step : run.steps) {
-    const double mismatch = quantization + step.staleness_mean / kStalenessCapacity;
+    const double mismatch = quantization + step.staleness_mean * kLosses.per_staleness / kThresholdLoss;
     const double corrected = std::min(drift, 1.0);
     drift = std::min(drift + kDriftRate * (mismatch - corrected + (drift - corrected)), kMostDrift);
     reward += drift < 1 ? kLearningRate * (1 - drift / 2) * (kBestReward - reward)
