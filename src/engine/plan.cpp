@@ -399,7 +399,7 @@ class Attempt {
           has_two_copies && !can_borrow(model_, trainer_, id)
               ? published_bytes(parameter, trainer_.precision.format(id))
               : 0);
-      add("older weights to replay", "",
+      add("weights of older versions, to replay", "",
           parameter.is_trainable ? replayed * published_bytes(parameter, trainer_.precision.format(id)) : 0);
       const Leanness lean = plan_.state.leanness_of(parameter);
       const StateBytes bytes = measure_state(parameter, plan_.state);

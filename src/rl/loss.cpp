@@ -37,10 +37,12 @@ TokenLoss surrogate(const Algorithm& algorithm, const ResponseTerms& response, c
 /// The square root of the ratio of the odds, under which a gradient has a fresh one's variance. With respect
 /// to the logits a gradient is about 1 - p long, and that length is what `most` bounds.
 double odds_weight(const TokenLogProbs& token, double most) {
-  constexpr double kLeastMiss = 1e-8;  // Below what an FP32 probability can tell from certainty.
-  const double miss = std::max(-std::expm1(token.old), kLeastMiss);
-  const double sampled_miss = std::max(-std::expm1(token.sampled), kLeastMiss);
-  return std::min(std::sqrt(bounded_exp(token.old - token.sampled) * sampled_miss / miss), most / miss);
+  const auto miss = [](double log_prob) {
+    constexpr double kLeast = 1e-8;  // Below what an FP32 probability can tell from certainty.
+    return std::max(-std::expm1(log_prob), kLeast);
+  };
+  const double odds_ratio = bounded_exp(token.old - token.sampled) * miss(token.sampled) / miss(token.old);
+  return std::min(std::sqrt(odds_ratio), most / miss(token.current));
 }
 
 }  // namespace
@@ -68,7 +70,8 @@ ResponseTerms response_terms(const Algorithm& algorithm, double advantage,
 TokenLoss token_loss(const Algorithm& algorithm, const ResponseTerms& response, const TokenLogProbs& token) {
   TokenLoss loss = surrogate(algorithm, response, token);
   const double weight = importance_weight(algorithm, token);
-  loss.value *= weight;
+  // By odds, a token that is all but certain has a vast weight and next to no gradient.
+  loss.value *= std::min(weight, algorithm.importance_high);
   // A response's ratio enters every one of its tokens' losses, each under its own weight.
   loss.gradient *= algorithm.surrogate == Surrogate::kSequenceClip ? response.mean_importance : weight;
   if (token.reference) {

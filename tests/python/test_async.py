@@ -95,6 +95,20 @@ def test_odds_bound_a_gradients_length_and_leave_fresh_tokens_alone():
     assert {weight_by_odds(chance, chance) for chance in (1e-30, 0.3, 1 - 1e-9, 1)} == {1}
 
 
+def test_odds_bound_a_later_updates_gradient_and_the_logged_loss():
+    settings = _core.Settings(json.dumps({"algorithm": {"importance": "odds"}}))
+    (loss,) = _core.response_loss(settings, 1, [np.log(0.9)], [0.0], [np.log(0.5)])
+    assert (-loss.gradient * 0.1, -loss.value) == pytest.approx((2 * 0.9, 2 * 0.9))
+
+
+def test_a_run_that_truncated_goes_on_so_when_its_preset_is_named_again(tiny_model, tmp_path):
+    preset = {"algorithm.preset": "grpo"}
+    train(tiny_model, tmp_path, steps=1, set=preset | {"algorithm.importance": "truncate"})
+    for steps, given, expected in ((2, {}, "truncate"), (3, {"algorithm.importance": "auto"}, "auto")):
+        train(tiny_model, tmp_path, steps=steps, resume=True, set=preset | given)
+        assert f'importance = "{expected}"' in (tmp_path / "config.toml").read_text()
+
+
 @pytest.mark.parametrize(
     ("settings", "chosen", "other"),
     [

@@ -248,6 +248,7 @@ def test_rows_that_are_left_out_are_counted(tiny_model, tmp_path, caplog):
         ("sft", {"set": {"reward.function": "exact"}}, "no use for reward.function"),
         ("sft", {"set": {"algorithm.kl_beta": 0.1}}, "no use for algorithm.kl_beta"),
         ("sft", {"set": {"algorithm.updates_per_batch": 2}}, "no use for algorithm.updates_per_batch"),
+        ("distill", {"set": {"algorithm.replay_weights": True}}, "no use for algorithm.replay_weights"),
         ("distill", {}, "no teacher was given"),
     ],
 )

@@ -48,10 +48,10 @@ def test_the_plan_counts_a_copy_of_what_trains_for_each_version(tiny_model):
         lines = open_engine(tiny_model, {"rl.max_staleness": 3} | settings, training=True).plan["lines"]
         return sum(line["bytes"] for line in lines if line["name"].startswith(name))
 
-    assert planned({}, "older weights") == 0
-    assert planned(REPLAY, "older weights") == 3 * planned({}, "weights:")
+    assert planned({}, "weights of older") == 0
+    assert planned(REPLAY, "weights of older") == 3 * planned({}, "weights:")
     lora = REPLAY | {"lora.rank": 8}
-    assert planned(lora, "older weights") == 3 * planned(lora, "weights: adapters") > 0
+    assert planned(lora, "weights of older") == 3 * planned(lora, "weights: adapters") > 0
 
 
 def test_a_stale_step_takes_the_gradient_that_a_fresh_one_would_have(tiny_model, device):

@@ -48,7 +48,7 @@ class Supervised(Method):
             "cluster.address": config.cluster.address,
             **{
                 f"algorithm.{key}": algorithm[key]
-                for key in ("kl_beta", "log_kl", "refill", "length_penalty")
+                for key in ("kl_beta", "log_kl", "refill", "length_penalty", "replay_weights")
             },
             **more,
         }

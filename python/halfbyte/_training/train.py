@@ -156,6 +156,10 @@ def _resumed_config(folder: RunFolder, method: str, layers: list[Layer]) -> Conf
         layers = [*layers, {"recipe.calibration_tokens": recipe["calibration_tokens"]}]
     layers = [{key: value for key, value in layer.items() if key not in settled} for layer in layers]
     config = build_config([*read_layers(folder.config, {}), *layers])
+    was_truncated = before.get("algorithm", {}).get("importance") == "truncate"
+    if was_truncated and "importance" not in merge(layers).get("algorithm", {}):
+        # It was version 0.1's default, which naming the preset again must not change.
+        config = config.with_native("algorithm", importance="truncate")
     prompts = before.get("rl", {}).get("prompts", config.native["rl"]["prompts"])
     if prompts != config.native["rl"]["prompts"] and (method == "sft" or config.run.epochs):
         raise InputError(
