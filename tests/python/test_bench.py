@@ -46,7 +46,7 @@ def test_rollout_takes_sequences_of_less_than_a_page(bench):
 
 def test_routes_can_be_uniform_or_skewed(bench):
     uniform, skewed = (
-        bench("train", "--length=400", f"--routes={routes}")[0]["expert_load"]
+        bench("train", "--length=400", f"--routes={routes}", "--no-peers")[0]["expert_load"]
         for routes in ("uniform", "skewed")
     )
     assert 1 <= uniform < 1.4 < skewed
