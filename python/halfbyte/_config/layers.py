@@ -174,6 +174,8 @@ def _flatten(values: Mapping[str, Any], origin: str) -> Layer:
             layer |= {f"{name}.{key}": inner for key, inner in value.items()}
         else:
             layer[name] = value
+    if origin:
+        layer.pop("algorithm.delayed_gradient", None)  # It has no effect, but some stored runs name it.
     for key in layer:
         if ".".join(key.split(".")[:2]) not in KEYS:
             raise InputError(f'{origin}unknown setting "{key}"; {_hint(key[:200])}')
