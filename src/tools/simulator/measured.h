@@ -61,6 +61,6 @@ struct Losses {
 };
 
 /// By bench/stability/fit.py, from that model's runs on GSM8K.
-inline constexpr Losses kLosses{.per_kl = 1.38, .per_kl_backward = 0.058, .per_staleness = 0.0181};
+inline constexpr Losses kLosses{.per_kl = 1.39, .per_kl_backward = 0.058, .per_staleness = 0.0181};
 
 }  // namespace halfbyte::simulator
