@@ -48,9 +48,23 @@ def make_plan(
     if is_stand_in:
         _log.warning("the model does not fit this machine, so this is the plan for an H200; see --card")
     plan = _core.plan(folder, config.settings, training, capacity, prompt_tokens, trainers)
+    if training:
+        warn_of_a_small_cache(config, plan)
     shrunk = plan.pop("shrunk")
     plan["quantized_to_fit"] = describe_shrinking(shrunk.sections()["recipe"]) if shrunk else None
     return plan | {"trainers": trainers, "kv_tokens": 0, "kv_room_tokens": 0} if trainers else plan
+
+
+def warn_of_a_small_cache(config: Config, plan: Mapping[str, Any]) -> None:
+    """Under staleness the KV cache cannot borrow the trainer's memory, which can cost more than is gained."""
+    rl, engine = config.native["rl"], config.native["engine"]
+    if not rl["max_staleness"] or engine["kv_tokens"] or config.cluster.address:
+        return
+    if plan["kv_room_tokens"] < rl["group"] * config.native["sampling"]["max_tokens"]:
+        _log.warning(
+            f"the KV cache has room for {plan['kv_room_tokens']:,} tokens, less than one group's longest "
+            "responses, so sampling will be slow; with --max-staleness 0 it borrows the trainer's memory"
+        )
 
 
 def workload_of(config: Config, training: bool, longest_prompt: int = 1024) -> _core.Workload | None:

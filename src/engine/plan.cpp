@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <span>
 
 #include "backend/open.h"
 #include "core/check.h"
@@ -160,7 +161,7 @@ class Attempt {
     return plan_;
   }
 
-  [[noreturn]] void refuse_with_advice(const std::string& remedy) const {
+  [[noreturn]] void refuse_with_advice(bool sgd_helps, const std::string& remedy) const {
     const OptimizerSettings& optimizer = settings_.optimizer;
     const EngineSettings& engine = settings_.engine;
     std::string advice;
@@ -184,7 +185,7 @@ class Attempt {
       suggest(settings_.rl.sync_every > 1, "set rl.sync_every to 1");
       suggest(settings_.recipe.backward != BackwardMode::kDequantized, "use the dequantized backward");
       suggest(model_.trainer_differs(), "unset recipe.trainer_format");
-      suggest(optimizer.kind == OptimizerKind::kAdamW, "set optimizer.kind to sgd");
+      suggest(sgd_helps, "set optimizer.kind to sgd");
       suggest(true, "lower sampling.max_tokens");
     }
     const auto account = [&](const char* place, bool on_host, Index free) {
@@ -506,11 +507,17 @@ std::optional<MemoryPlan> find_plan(const Model& model, const Settings& settings
       can_share && apart.shortfall() == 0) {
     if (MemoryPlan plan = apart.spend_the_rest(); apart.is_roomy()) return plan;
   }
-  for (const std::vector<Leanness>& tier : tiers) {
-    for (const Headroom& headroom : kHeadrooms) {
-      for (const Leanness leanness : tier) {
-        if (Attempt tried = attempt(headroom, leanness, can_share); tried.shortfall() == 0)
-          return tried.spend_the_rest();
+  // A cache that cannot borrow gets one sequence from the least headroom, which is worse than any state.
+  const bool starves = purpose == Purpose::kTraining && !rank && !can_share;
+  const std::size_t last_resort = kHeadrooms.size() - (starves ? 1 : 0);
+  const std::span<const Headroom> all = kHeadrooms;
+  for (const std::span<const Headroom> headrooms : {all.first(last_resort), all.subspan(last_resort)}) {
+    for (const std::vector<Leanness>& tier : tiers) {
+      for (const Headroom& headroom : headrooms) {
+        for (const Leanness leanness : tier) {
+          if (Attempt tried = attempt(headroom, leanness, can_share); tried.shortfall() == 0)
+            return tried.spend_the_rest();
+        }
       }
     }
   }
@@ -522,10 +529,17 @@ MemoryPlan plan_memory(const Model& model, const Settings& settings, Purpose pur
   if (std::optional<MemoryPlan> plan = find_plan(model, settings, purpose, capacity, longest_prompt, rank))
     return *plan;
   const Model trainer = purpose == Purpose::kTraining ? model.for_trainer() : model;
-  Attempt leanest(model, trainer, settings, purpose, usable(capacity, settings.engine), longest_prompt, rank,
-                  can_share_memory(settings, purpose, rank));
-  leanest.take_least(kHeadrooms.back(), tiers_of_leanness(model, settings, rank.has_value()).back().back());
-  leanest.refuse_with_advice(advise_on_fitting(model, {settings, purpose, capacity, longest_prompt, rank}));
+  const auto leanest = [&](const Settings& under) {
+    Attempt tried(model, trainer, under, purpose, usable(capacity, under.engine), longest_prompt, rank,
+                  can_share_memory(under, purpose, rank));
+    tried.take_least(kHeadrooms.back(), tiers_of_leanness(model, under, rank.has_value()).back().back());
+    return tried;
+  };
+  Settings with_sgd = settings;
+  with_sgd.optimizer.kind = OptimizerKind::kSgd;
+  const Attempt tried = leanest(settings);
+  tried.refuse_with_advice(leanest(with_sgd).shortfall() < tried.shortfall(),
+                           advise_on_fitting(model, {settings, purpose, capacity, longest_prompt, rank}));
 }
 
 bool sampler_has_own_weights(const Model& model, const Settings& settings) {

@@ -90,6 +90,20 @@ def test_what_cannot_fit_is_refused_with_its_shortfall(plan):
     assert "GiB short of memory" in result.stderr and "algorithm.log_kl" in result.stderr
 
 
+@pytest.mark.parametrize(("more", "helps"), [([], False), (["--set=optimizer.lean_first_moment=off"], True)])
+def test_sgd_is_advised_only_where_it_takes_less(plan, more, helps):
+    result = plan("--device-memory=64", "--host-memory=128", *more)
+    assert "short of memory" in result.stderr
+    assert ("optimizer.kind to sgd" in result.stderr) == helps
+
+
+def test_under_staleness_the_cache_is_starved_only_as_a_last_resort_and_with_a_warning(plan):
+    for gib in (79, 96, 100, 104, 110):
+        result = plan(f"--device-memory={gib}", "--host-memory=128", "--max-staleness=8", "--json")
+        is_starved = json.loads(result.stdout)["kv_tokens"] < 100_000
+        assert is_starved == ("sampling will be slow" in result.stderr) == (gib == 79)
+
+
 @pytest.mark.skipif(_core.gpu_is_present(), reason="the plan would be for this machine's GPU")
 def test_a_model_beyond_this_machine_is_planned_for_an_h200(plan):
     small, large = (plan(f"--host-memory={gib}", "--json") for gib in (128, 1024))

@@ -15,7 +15,7 @@ from halfbyte._console import Progress
 from halfbyte._errors import InputError
 from halfbyte._interrupts import watched_interrupts
 from halfbyte._model import ModelFiles, describe
-from halfbyte._plan import describe_plan
+from halfbyte._plan import describe_plan, warn_of_a_small_cache
 from halfbyte._records import to_json, write_atomically
 from halfbyte._training import checkpoints, precision
 from halfbyte._training.callbacks import Callback, Step, call_back
@@ -126,6 +126,7 @@ class _Driver:
         checkpoints.check_disk(folder, config, files, engine.state_bytes)
         _log.info(f"{config.model_name}: {describe(engine)}")
         _log.info(f"memory plan: {describe_plan(engine.plan)}")
+        warn_of_a_small_cache(config, engine.plan)
         fingerprints.add_kernels(engine.gpu_kernels)
         self._loop = loop = method.start(engine)
         if resume:
