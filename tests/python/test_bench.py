@@ -60,9 +60,10 @@ def test_an_adapter_is_run_and_counted(bench):
     assert row["loss_after_update"] < row["loss"]
 
 
-def test_train_checks_its_gradient(bench):
-    (row,) = bench("train", "--sequences=2", "--length=48", "--no-peers")
-    assert row["tokens"] == 96 and row["loss_after_update"] < row["loss"]
+@pytest.mark.parametrize(("sequences", "length"), [(2, 48), (1, 64)])
+def test_train_checks_its_gradient(bench, sequences, length):
+    (row,) = bench("train", f"--sequences={sequences}", f"--length={length}", "--no-peers")
+    assert row["tokens"] == sequences * length and row["loss_after_update"] < row["loss"]
 
 
 def test_loop_keeps_its_bounds(bench):
