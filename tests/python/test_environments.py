@@ -224,6 +224,19 @@ def test_math_counts_beside_an_environment_only_if_it_was_asked_for(brief_model,
     assert load_config(tmp_path / "config.toml", {}).reward.functions == ["math"]
 
 
+@pytest.mark.parametrize("function", ['"game.py:one"', '["math", "game.py:one"]'])
+def test_a_run_of_version_0_1_keeps_its_objective(brief_model, tmp_path, caplog, function):
+    path = tmp_path / "config.toml"
+    path.write_text(
+        f'format_version = 1\nenvironment.factory = "game.py:Game"\n[reward]\nfunction = {function}\n'
+        "weights = []\nargs = {}\ntimeout = 30.0\nworkers = 0\n"
+    )
+    assert load_config(path, {"model": brief_model}).reward.functions == []
+    assert "give it again" in caplog.text
+    path.write_text(to_toml(saved_sections(load_config(path, {"model": brief_model, "reward": "exact"}))))
+    assert load_config(path, {}).reward.functions == ["exact"]
+
+
 def test_each_episode_has_its_own_row(brief_model, tmp_path):
     class Scribbler:
         def reset(self, row):

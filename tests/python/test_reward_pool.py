@@ -174,6 +174,9 @@ def test_each_function_and_each_logged_number_has_a_name(row):
     def trl(completions, log_metric, log_extra):
         log_metric("spread", 2)
         log_metric("spread", 4)
+        for other in (None, "text", [1], float("nan")):
+            log_metric("spread", other)
+        log_extra("nothing", None)
         log_extra("first", [chat[0]["content"] for chat in completions])
         return [0.5, None]
 

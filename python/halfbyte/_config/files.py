@@ -2,6 +2,7 @@
 
 import glob
 import json
+import logging
 import os
 import re
 import tomllib
@@ -16,7 +17,10 @@ from halfbyte._errors import InputError
 from halfbyte._records import FORMAT_VERSION
 from halfbyte._text import read_text
 
+_log = logging.getLogger("halfbyte")
+
 _PYTHON_OBJECT = "<given from Python: "
+_REWARD_KEYS_OF_0_1 = {"function", "weights", "args", "timeout", "workers"}
 _PATHS = (
     "model.path",
     "model.teacher",
@@ -30,7 +34,7 @@ _PATHS = (
 )
 
 
-def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_toml(path: str | os.PathLike[str], *, warn: bool = False) -> dict[str, Any]:
     text = read_text(path)
     try:
         document = tomllib.loads(text)
@@ -41,8 +45,11 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(
             f"{path} is not valid TOML: {error}" + (f", in {line[:200]!a}" if line else "")
         ) from None
-    if "format_version" in document:
-        _drop_unused_default_reward(document)
+    if "format_version" in document and _drop_unused_reward(document) and warn:
+        _log.warning(
+            f"{path} is from version 0.1, which ignored a reward beside an environment; that reward "
+            "counts only if you give it again, as with --reward"
+        )
     version = document.pop("format_version", FORMAT_VERSION)
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
@@ -52,13 +59,16 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     return document
 
 
-def _drop_unused_default_reward(saved: dict[str, Any]) -> None:
-    """The first release saved an unused "math" beside an environment. One that counts is saved in a list."""
+def _drop_unused_reward(saved: dict[str, Any]) -> bool:
+    """Version 0.1 saved one beside an environment. Returns whether it was the user's, and not the default."""
     reward, environment = saved.get("reward"), saved.get("environment")
-    has_environment = isinstance(environment, dict) and environment.get("factory")
-    if has_environment and isinstance(reward, dict) and reward.get("function") == "math":
-        del reward["function"]
-        reward.pop("weights", None)
+    if not (isinstance(environment, dict) and environment.get("factory") and isinstance(reward, dict)):
+        return False
+    is_default = reward.get("function") == "math"  # One that counts is saved in a list.
+    if is_default or set(reward) == _REWARD_KEYS_OF_0_1:
+        reward |= {"function": [], "weights": []}
+        return not is_default
+    return False
 
 
 def check_restorable(sections: Sections) -> None:

@@ -129,12 +129,20 @@ class Call:
                 is_local_process_zero=True,
                 is_world_process_zero=True,
             ),
-            "log_extra": lambda column, values: self._columns.setdefault(str(column), []).extend(values),
-            "log_metric": lambda name, value: self._metrics.setdefault(str(name), []).append(float(value)),
+            "log_extra": self._log_extra,
+            "log_metric": self._log_metric,
         }
         if any(completion.environment is not None for completion in completions):
             offered["environments"] = [completion.environment for completion in completions]
         return offered
+
+    def _log_extra(self, column: Any, values: Any) -> None:
+        if isinstance(values, Iterable):
+            self._columns.setdefault(str(column), []).extend(values)
+
+    def _log_metric(self, name: Any, value: Any) -> None:
+        if (number := _finite(value)) is not None:
+            self._metrics.setdefault(str(name), []).append(number)
 
     def _trl_chat(self, completion: Completion) -> tuple[Any, Any]:
         """The prompt and the completion."""
