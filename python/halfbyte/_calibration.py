@@ -2,15 +2,17 @@
 
 import logging
 import math
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from halfbyte import _core
 from halfbyte._config import Config
 from halfbyte._console import Progress
 from halfbyte._errors import InputError
+from halfbyte._interrupts import scratch_folder
 from halfbyte._plan import describe_shrinking
 from halfbyte._records import check_free_space
 from halfbyte._text import Tokenizer, read_json_object, text_config
@@ -41,23 +43,16 @@ def calibrate(
 ) -> Calibrated:
     """Without `measure`, it does only what the recipe needs, which may be nothing."""
     is_random = config.model.random_weights
-    recorded = _core.recorded_settings(folder)
-    was_calibrated = recorded and recorded.sections()["recipe"]["calibration_tokens"]
-    is_lost = (
-        was_calibrated and not _core.stored_settings(folder) and not (folder / _core.ROUNDING_FILE).exists()
-    )
-    if is_lost and config.native["recipe"]["calibration_tokens"]:
-        _log.warning(
-            f"{folder / _core.ROUNDING_FILE} is missing, so this is not quite the policy that was saved"
-        )
-    stride = max(1, -(-len(prompts) // _MOST_PROMPTS))
-    with tempfile.TemporaryDirectory(prefix="halfbyte-") as scratch:
-        file = Path(scratch) / _core.ROUNDING_FILE
+    _warn_of_another_policy(config, folder)
+    # Data is often sorted by task. The legacy generator's stream is frozen, so the choice is too.
+    chosen_rows = np.random.RandomState(0).permutation(len(prompts))[:_MOST_PROMPTS].tolist()
+    with scratch_folder() as scratch:
+        file = scratch / _core.ROUNDING_FILE
         work = _core.Calibration(
             folder,
             config.settings,
             config.native["rl"]["seed"] if is_random else None,
-            [prompts[index] for index in range(0, len(prompts), stride)],
+            [prompts[row] for row in chosen_rows],
             first_token(folder),
             tokenizer.size if tokenizer else 0,
             tokenizer.eos_token_ids if tokenizer else [],
@@ -114,6 +109,24 @@ def recipe_name(recipe: Mapping[str, Any]) -> str:
     return f"calibrated {recipe['preset']}" if is_calibrated else str(recipe["preset"])
 
 
+def _warn_of_another_policy(config: Config, folder: Path) -> None:
+    """Where a calibrated model or adapter is about to run without the rounding that it was saved with."""
+    recipe, saved = config.native["recipe"], Path(config.native["lora"]["adapter"] or folder)
+    recorded = _core.recorded_settings(saved)
+    before = recorded.sections()["recipe"] if recorded else None
+    if not before or not before["calibration_tokens"] or _core.stored_settings(folder):
+        return
+    if recipe["format"] == "nvfp4" and not recipe["calibration_tokens"]:
+        _log.warning(
+            f"{saved} was saved under {recipe_name(before)}, and {recipe['preset']} rounds it plainly, so "
+            "this is another policy; to keep its own, name no recipe"
+        )
+    elif recipe["calibration_tokens"] and saved == folder and not (folder / _core.ROUNDING_FILE).exists():
+        _log.warning(
+            f"{folder / _core.ROUNDING_FILE} is missing, so this is not quite the policy that was saved"
+        )
+
+
 def _run(work: _core.Calibration, config: Config, has_prompts: bool) -> None:
     if work.is_done:
         return
@@ -159,8 +172,11 @@ def _report(record: Mapping[str, Any], recipe: Mapping[str, Any], chose: bool) -
 
 def _advice(recipe: Mapping[str, Any], chose: bool) -> str:
     is_best = recipe["calibration_tokens"] and recipe["activation_scope"] == "none"
-    if recipe["format"] != "nvfp4":
-        return "--recipe bf16"
-    if chose or is_best:
-        return "keeping the layers that `halfbyte audit` names in BF16, or --recipe mxfp8"
-    return "--recipe auto, which calibrates the weights and may leave activations in BF16"
+    remedies = ["recipe.kv_format=bf16"] if recipe["kv_format"] != "bf16" else []
+    if recipe["format"] == "nvfp4" and (chose or is_best):
+        remedies.append("keeping the layers that `halfbyte audit` names in BF16, or --recipe mxfp8")
+    elif recipe["format"] == "nvfp4":
+        remedies.append("--recipe auto, which calibrates the weights and may leave activations in BF16")
+    elif recipe["format"] != "bf16":
+        remedies.append("--recipe bf16")
+    return "; or ".join(reversed(remedies))

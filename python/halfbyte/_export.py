@@ -30,6 +30,10 @@ _WEIGHT_ONLY = (
     "without --data there are no input scales, so the folder is declared weight-only: engines need no "
     "setting, and keep activations in BF16 on every card. Export again with --data for 4-bit activations"
 )
+_REQUANTIZED = (
+    "this model is already quantized, so the folder holds its decoded weights, which a recipe may round to "
+    "other codes. For the very same policy, export as modelopt or compressed-tensors"
+)
 
 
 def export(config: Config, format: str, out: Path, *, limit: int, shard_bytes: int) -> dict[str, Any]:
@@ -106,6 +110,8 @@ def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int
             warnings.append(_PLACEHOLDERS)
         else:
             warnings.append(_WEIGHT_ONLY)
+    if format == "hf" and _core.stored_settings(files.folder):
+        warnings.append(_REQUANTIZED)
     for warning in warnings:
         _log.warning(warning)
     shards = list(out.glob("*.safetensors"))
@@ -113,6 +119,7 @@ def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int
         "out": str(out),
         "format": format,
         "recipe": recipe["preset"],
+        "calibration_tokens": recipe["calibration_tokens"],
         **({"base": "@".join(filter(None, _core.adapter_base(out)))} if format == "peft" else {}),
         "shards": len(shards),
         "bytes": sum(shard.stat().st_size for shard in shards),

@@ -1,15 +1,22 @@
-"""Answers Ctrl-C while the main thread is inside the engine, where Python's own handlers have to wait."""
+"""Answers signals while the main thread is inside the engine, where Python's own handlers have to wait."""
 
 import logging
 import os
 import select
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _log = logging.getLogger("halfbyte")
+
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Job managers warn of a time limit by these. A program that handles one has another use for it.
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 _QUIET_SECONDS = 0.3
 _GRACE_SECONDS = 1.0
@@ -72,6 +79,27 @@ def watched_interrupts(*, may_exit: bool) -> Iterator[None]:
         watcher.join()
         os.close(writer)
         os.close(reader)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder, which is removed also where a signal ends the process without unwinding it."""
+
+    def end(number: int, _frame: object) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    can_handle = threading.current_thread() is threading.main_thread()
+    fatal = [each for each in (*STOPS, *WARNINGS) if can_handle and signal.getsignal(each) == signal.SIG_DFL]
+    with tempfile.TemporaryDirectory(prefix="halfbyte-") as folder:
+        try:
+            for each in fatal:
+                signal.signal(each, end)
+            yield Path(folder)
+        finally:
+            for each in fatal:
+                signal.signal(each, signal.SIG_DFL)
 
 
 def announce_saving_on(signals: frozenset[int]) -> None:

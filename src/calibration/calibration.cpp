@@ -185,7 +185,8 @@ void Calibration::start_sweep() {
   const Index room = Capacity::of(*backend_).within(settings_.engine).device_bytes;
   require(needed <= room, "running the model a layer at a time takes ", show_bytes(needed),
           ", and there is room for ", show_bytes(room),
-          "; raise engine.device_memory_gib, or lower recipe.calibration_tokens");
+          "; raise engine.device_memory_gib, or use shorter prompts",
+          fits_ ? " or fewer recipe.calibration_tokens" : "");
 
   Origin fitted = origin_;
   if (fits_) fitted.config.rounding = fitter_ = std::make_shared<Fitter>(model, *fitting_, file_);

@@ -9,8 +9,11 @@ namespace {
 
 /// Many short answers show more of the data than a few long ones.
 constexpr int kLongestAnswer = 256;
+constexpr Index kFewestInRound = 2;
 constexpr Index kMostInRound = 256;
 constexpr std::size_t kHeldOutOneIn = 4;
+/// What measuring may spend on prompts, for each answer token that it wants.
+constexpr double kPromptTokensPerWanted = 8;
 
 /// Plain rounding under BF16 activations: as near to the model as what is sure to fit.
 Settings for_sampling(Settings settings) {
@@ -42,19 +45,35 @@ Samples::Samples(const Origin& origin, Settings settings, CalibrationPrompts giv
 }
 
 double Samples::progress() const {
-  return std::min(1.0, static_cast<double>(fitting_.tokens + held_out_.tokens + drawn_in_round_) /
+  const auto done = [](const Set& set) {
+    return std::min(share_of(set, set.size), 1.0) * static_cast<double>(set.wanted);
+  };
+  return std::min(1.0, (done(fitting_) + done(held_out_) + static_cast<double>(drawn_in_round_)) /
                            static_cast<double>(fitting_.wanted + held_out_.wanted));
+}
+
+double Samples::share_of(const Set& set, const Size& size) {
+  if (set.wanted == 0) return 1;
+  const auto share = [&](Index tokens) {
+    return static_cast<double>(tokens) / static_cast<double>(set.wanted);
+  };
+  if (set.counts_prompts) return share(size.prompt_tokens + size.answer_tokens);
+  // However long the prompts, it takes no fewer rollouts than the longest answers would need.
+  const double spent =
+      std::min(share(size.prompt_tokens) / kPromptTokensPerWanted, share(size.rollouts * kLongestAnswer));
+  return std::max(share(size.answer_tokens), spent);
 }
 
 /// Takes the next prompts in turn: as many as the answers so far say that it needs.
 void Samples::start_round(Set& set) {
-  const Index typical =
-      !set.rollouts.empty()
-          ? ceil_div(set.tokens, std::ssize(set.rollouts))
-          : sampling_.max_tokens + (set.counts_prompts ? std::ssize(set.prompts.front()) : 0);
-  std::vector<Tokens> prompts(std::clamp<Index>(ceil_div(set.wanted - set.tokens, typical), 2, kMostInRound));
-  for (std::size_t index = 0; index < prompts.size(); ++index) {
-    prompts[index] = set.prompts[(set.rollouts.size() + index) % set.prompts.size()];
+  const Index typical_answer =
+      set.rollouts.empty() ? sampling_.max_tokens : ceil_div(set.size.answer_tokens, set.size.rollouts);
+  std::vector<Tokens> prompts;
+  Size expected = set.size;
+  while (std::ssize(prompts) < (share_of(set, expected) < 1 ? kMostInRound : kFewestInRound)) {
+    prompts.push_back(set.prompts[expected.rollouts++ % set.prompts.size()]);
+    expected.prompt_tokens += std::ssize(prompts.back());
+    expected.answer_tokens += typical_answer;
   }
   set.running = engine_.submit(prompts, sampling_, rounds_++);
   --set.rounds_left;
@@ -71,7 +90,9 @@ void Samples::step() {
   for (Set* set : {&fitting_, &held_out_}) {
     for (const SampleId id : std::exchange(set->running, {})) {
       const Rollout& rollout = set->rollouts.emplace_back(sampler.complete(id));
-      set->tokens += set->counts_prompts ? std::ssize(rollout.tokens) : std::ssize(rollout.records);
+      ++set->size.rollouts;
+      set->size.prompt_tokens += std::ssize(rollout.tokens) - std::ssize(rollout.records);
+      set->size.answer_tokens += std::ssize(rollout.records);
     }
     if (is_short(*set)) start_round(*set);
   }

@@ -21,7 +21,7 @@ class Samples {
  public:
   struct Wanted {
     Index fitting = 0;    ///< Tokens, the prompts' included.
-    Index held_out = 0;   ///< Tokens of answers.
+    Index held_out = 0;   ///< Tokens of answers; fewer where prompts are far longer than those.
     int most_rounds = 0;  ///< Of sampling held-out answers, which may be very short.
   };
 
@@ -36,6 +36,12 @@ class Samples {
   std::vector<Rollout>& held_out() { return held_out_.rollouts; }
 
  private:
+  struct Size {
+    Index rollouts = 0;
+    Index prompt_tokens = 0;
+    Index answer_tokens = 0;
+  };
+
   struct Set {
     Index wanted = 0;
     bool counts_prompts = false;
@@ -43,11 +49,13 @@ class Samples {
     std::vector<Tokens> prompts{};
     std::vector<Rollout> rollouts{};
     std::vector<SampleId> running{};
-    Index tokens = 0;
+    Size size{};
   };
 
+  /// How much of what `set` wants it would have at that size: 1 or more for all.
+  static double share_of(const Set& set, const Size& size);
   static bool is_short(const Set& set) {
-    return !set.running.empty() || (set.tokens < set.wanted && set.rounds_left > 0);
+    return !set.running.empty() || (share_of(set, set.size) < 1 && set.rounds_left > 0);
   }
   void start_round(Set& set);
 

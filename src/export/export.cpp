@@ -202,8 +202,7 @@ void export_whole(const Origin& origin, const Settings& settings, const ExportOp
   } else if (splits_experts(model)) {
     report.warnings.emplace_back(
         "recipe.keep leaves some of a layer's expert projections in BF16; vLLM and SGLang run a layer's "
-        "experts "
-        "in one format, and cannot load that");
+        "experts in one format, and cannot load that");
   }
   if (options.layout && model.config.names.stacks_transposed && settings.recipe.quantize_experts) {
     report.warnings.emplace_back(
@@ -213,8 +212,7 @@ void export_whole(const Origin& origin, const Settings& settings, const ExportOp
   if (options.layout && settings.recipe.format == Format::kNvfp4 && !settings.recipe.eight_bit.empty()) {
     report.warnings.emplace_back(
         "the modules of recipe.eight_bit are written as BF16, with the values that they have in 8 bits; "
-        "other "
-        "engines keep them, and their inputs, in 16");
+        "other engines keep them, and their inputs, in 16");
   }
   if (samples) compare_with_bf16(origin, settings, *samples, report);
 }

@@ -3,15 +3,18 @@
 import json
 import logging
 import shutil
+import signal
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import halfbyte
+from commands import command, halfbyte
 from support import LOW_TOKENS, PROMPTS, make_model, read_rows, train, untimed, weights, write_rows
 
 import halfbyte as hb
-from halfbyte import _core
+from halfbyte import _calibration, _core
 from halfbyte._config import load_config
 from halfbyte._export import export
 from halfbyte._model import ModelFiles
@@ -83,6 +86,22 @@ def test_one_token_is_enough_though_most_experts_see_nothing(tmp_path, device):
     assert kl[0] < 1.2 * kl[1]
 
 
+def test_the_rounding_is_fitted_to_all_of_a_sorted_file(tiny_model, tmp_path):
+    sums = [f"{number} + {number} =" for number in range(300)]
+    first, second = (
+        calibrate(tiny_model, FITTED, sums + [f"{word} {number}" for number in range(300)])[1]
+        for word in ("Spell", "Count")
+    )
+    assert rounding_of(first, tmp_path / "a") != rounding_of(second, tmp_path / "b")
+
+
+@pytest.mark.parametrize(("preset", "rollouts"), [("nvfp4", 21), ("auto", 82)])
+def test_measuring_spends_a_bounded_number_of_tokens_on_prompts(tiny_model, preset, rollouts):
+    prompts = [f"{number:03} " * 100 for number in range(40)]
+    _, files = calibrate(tiny_model, {"recipe.preset": preset, "sampling.max_tokens": 1}, prompts)
+    assert files.precision["tokens"] == rollouts  # Of 400 tokens each, to make 8 x 1,024 or 8 x 4,096.
+
+
 def test_a_run_keeps_a_gap_of_zero_and_records_what_it_measured(run):
     out, rows = run
     assert {row["logprob_diff_max"] for row in rows} == {0}
@@ -97,11 +116,46 @@ def test_the_model_its_checkpoint_and_every_export_have_the_same_bits(run, devic
     expected = bits(model, device=device)
     assert bits(run[0] / "checkpoints" / "step-000004", device=device) == expected
     assert bits(model, recipe="auto", device=device) == expected
-    assert bits(model, recipe="nvfp4-a16", device=device) != expected
     for layout in ("hf", "modelopt", "compressed-tensors"):
         config = load_config(None, {"model": model, "device": device})
         export(config, layout, tmp_path / layout, limit=0, shard_bytes=10**9)
         assert bits(tmp_path / layout, device=device) == expected, layout
+
+
+def test_dropping_a_rounding_is_never_silent(run, tiny_model, device, tmp_path, caplog):
+    train(tiny_model, tmp_path / "lora", steps=1, lora=2, device=device, set=FITTED)
+    for model in (run[0] / "model", tmp_path / "lora" / "model"):
+        caplog.clear()
+        own = bits(model, device=device)
+        assert "another policy" not in caplog.text
+        assert bits(model, recipe="nvfp4-a16", device=device) != own
+        assert "saved under calibrated nvfp4-a16" in caplog.text
+
+    model = run[0] / "model"
+    for step, layout in enumerate(("hf", "modelopt", "hf")):
+        config = load_config(None, {"model": model, "device": device})
+        model = tmp_path / str(step)
+        warnings = export(config, layout, model, limit=0, shard_bytes=10**9)["warnings"]
+        assert any("other codes" in warning for warning in warnings) == (step == 2)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"recipe.quantize_attention": True},
+        {"recipe.eight_bit": ["layers.0.*.experts"]},
+        {"recipe.kv_format": "int8"},
+    ],
+    ids=str,
+)
+def test_auto_gives_a_calibrated_model_its_own_bits(tiny_model, tmp_path, more):
+    train(tiny_model, tmp_path / "run", steps=1, set=FITTED | more)
+    model, exported = tmp_path / "run" / "model", tmp_path / "export"
+    export(
+        load_config(None, {"model": model, "device": "cpu"}), "modelopt", exported, limit=0, shard_bytes=10**9
+    )
+    expected = bits(model, device="cpu")
+    assert bits(model, recipe="auto", device="cpu") == bits(exported, recipe="auto", device="cpu") == expected
 
 
 @pytest.mark.parametrize("lean", [False, True])
@@ -181,6 +235,49 @@ def test_a_resumed_run_keeps_its_rounding_whatever_else_changes(tiny_model, tmp_
     (tmp_path / "precision.json").write_text(json.dumps(record | {"kl_from_bf16": "edited"}))
     train(tiny_model, tmp_path, steps=2, resume=True, set=settings | changes)
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_a_resume_that_changes_the_recipe_measures_it_and_fits_nothing(tiny_model, tmp_path, caplog, lora):
+    def kl():
+        return json.loads((tmp_path / "precision.json").read_text())["kl_from_bf16"]
+
+    train(tiny_model, tmp_path, steps=1, lora=lora, set=FITTED)
+    before = kl()
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "halfbyte"):
+        train(tiny_model, tmp_path, steps=2, resume=True, recipe="nvfp4-a16")
+        assert kl() == before
+        train(tiny_model, tmp_path, steps=3, resume=True, set={"recipe.activation_scope": "token"})
+    assert kl() > 1.2 * before
+    assert "calibrating" not in caplog.text
+
+
+def test_an_adapter_cannot_resume_on_another_rounding(tiny_model, tmp_path):
+    train(tiny_model, tmp_path, steps=1, lora=2, set=FITTED)
+    with pytest.raises(hb.InputError, match=r"another recipe\.quantize_attention: an adapter is bound"):
+        train(tiny_model, tmp_path, steps=2, resume=True, set={"recipe.quantize_attention": True})
+
+
+def test_the_advice_names_the_cache_where_only_that_is_rounded(tmp_path, caplog):
+    calibrate(
+        make_model(tmp_path, initializer_range=1.0), {"recipe.preset": "bf16", "recipe.kv_format": "int8"}
+    )
+    assert "What would help: recipe.kv_format=bf16" in caplog.text
+
+
+def stop_while_calibrating(scratch, number):
+    tempfile.tempdir = str(scratch)
+    _calibration._run = lambda *_: signal.raise_signal(number)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_leaves_no_scratch_folder(tiny_model, tmp_path, number):
+    (scratch := tmp_path / "scratch").mkdir()
+    flags = ["--model", tiny_model, "--recipe=auto", "--format=hf", "--device=cpu", "--out=out"]
+    result = command(tmp_path, "export", *flags, prepare=partial(stop_while_calibrating, scratch, number))
+    assert result.returncode == -number
+    assert not list(scratch.iterdir())
 
 
 def test_auto_keeps_the_rest_of_the_recipe_on_a_model_that_has_chosen(run, tmp_path):

@@ -48,10 +48,11 @@ def command(
     if json:
         print_json(result)
         return
+    name = ("calibrated " if result["calibration_tokens"] else "") + result["recipe"]
     shards = "one file" if result["shards"] == 1 else f"{result['shards']} shards"
     fields = {
         "Folder": result["out"],
-        "Weights": f"{format}, {result['bytes'] / 1e6:,.1f} MB in {shards}; the recipe is {result['recipe']}",
+        "Weights": f"{format}, {result['bytes'] / 1e6:,.1f} MB in {shards}; the recipe is {name}",
     }
     ways = _WAYS_OF_SERVING
     if "base" in result:

@@ -65,6 +65,8 @@ _OF_STORED_CODES = (
     "eight_bit",
     "bound",
 )
+# `auto` looks these up itself, for a model that has been calibrated.
+CHOSEN_BY_AUTO = ("preset", "calibration_tokens", "activation_scope")
 
 
 def load_config(
@@ -82,7 +84,7 @@ def read_layers(
         given["reward.function"] = rewards[0]
     if not isinstance(overrides, Mapping):
         overrides = dict(map(_parse_assignment, [overrides] if isinstance(overrides, str) else overrides))
-    return [_flatten(read_toml(file), f"{file}: ") if file else {}, given, _flatten(overrides, "")]
+    return [_flatten(read_toml(file, warn=True), f"{file}: ") if file else {}, given, _flatten(overrides, "")]
 
 
 def build_config(layers: Sequence[Layer]) -> Config:
@@ -143,8 +145,13 @@ def _under_recorded_recipe(
         return Config.build(merge(layers))
     recipe = recorded.sections()["recipe"]
     given = merge([_flatten({"recipe": recipe}, ""), *layers])
-    if stored and Config.build(given).native["recipe"]["format"] == recipe["format"]:
-        given["recipe"] = {key: recipe[key] for key in _OF_STORED_CODES} | given["recipe"]
+    asked = Config.build(given).native["recipe"]
+    kept: tuple[str, ...] = _OF_STORED_CODES if stored and asked["format"] == recipe["format"] else ()
+    if asked["preset"] == "auto" and recipe["calibration_tokens"]:
+        kept = tuple(key for key in recipe if key not in CHOSEN_BY_AUTO)
+    elif asked["preset"] == "auto" and kept:
+        kept += ("kv_format",)
+    given["recipe"] = {key: recipe[key] for key in kept} | given["recipe"]
     return Config.build(given)
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from halfbyte._calibration import recipe_name
 from halfbyte._config import Config
 
 _METHODS = {
@@ -67,8 +68,9 @@ def model_card(config: Config, summary: Mapping[str, Any]) -> str:
         "",
         f"# {_name(base)} after {_METHODS[method]}",
         "",
-        f"Trained with Halfbyte {summary['halfbyte_version']} under the recipe `{recipe}`, which the figures "
-        f"below were measured under. {_ADAPTER if config.has_adapter else _WHOLE}",
+        f"Trained with Halfbyte {summary['halfbyte_version']} under the recipe "
+        f"`{recipe_name(native['recipe'])}`, which the figures below were measured under. "
+        f"{_ADAPTER if config.has_adapter else _WHOLE}",
         "",
         "| | |",
         "|---|---|",

@@ -4,11 +4,7 @@ import signal
 import threading
 from typing import Any, Self
 
-from halfbyte._interrupts import announce_saving_on
-
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# Job managers warn of a time limit by these. A program that handles one has another use for it.
-_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+from halfbyte._interrupts import STOPS, WARNINGS, announce_saving_on
 
 
 class StopSignals:
@@ -20,9 +16,9 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (*_STOPS, *_WARNINGS):
+            for number in (*STOPS, *WARNINGS):
                 handler = signal.getsignal(number)
-                if handler == signal.SIG_DFL or (number in _STOPS and callable(handler)):
+                if handler == signal.SIG_DFL or (number in STOPS and callable(handler)):
                     self._previous[number] = signal.signal(number, self._receive)
             announce_saving_on(frozenset(self._previous))
         return self

@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from halfbyte._calibration import recipe_name
 from halfbyte._config import Config, Overrides
 from halfbyte._config.files import read_toml, saved_sections
-from halfbyte._config.layers import Layer, build_config, merge, read_layers
+from halfbyte._config.layers import CHOSEN_BY_AUTO, Layer, build_config, merge, read_layers
 from halfbyte._config.sections import COMMANDS
 from halfbyte._console import printed_logs
 from halfbyte._errors import InputError
@@ -149,13 +150,17 @@ def _resumed_config(folder: RunFolder, method: str, layers: list[Layer]) -> Conf
     folder.check_resumable()
     given, recipe = merge(layers).get("recipe", {}), before.get("recipe", {})
     settled: tuple[str, ...] = ()
+    # Naming the run's preset again, or asking for calibration again, keeps its rounding.
+    tokens = given.get("calibration_tokens", -1 if given.get("preset") == recipe.get("preset") else 0)
     if given.get("preset") == "auto":
-        settled = ("recipe.preset", "recipe.calibration_tokens", "recipe.activation_scope")
-        _log.info(f"a resumed run does not choose again, so its recipe stays {recipe.get('preset')}")
-    elif given.get("calibration_tokens") == -1 and recipe.get("calibration_tokens"):
+        settled = tuple(f"recipe.{key}" for key in CHOSEN_BY_AUTO)
+    elif tokens == -1 and recipe.get("calibration_tokens"):
         layers = [*layers, {"recipe.calibration_tokens": recipe["calibration_tokens"]}]
     layers = [{key: value for key, value in layer.items() if key not in settled} for layer in layers]
     config = build_config([*read_layers(folder.config, {}), *layers])
+    if settled:
+        name = recipe_name(config.native["recipe"])
+        _log.info(f"a resumed run does not choose again, so its recipe stays {name}")
     was_truncated = before.get("algorithm", {}).get("importance") == "truncate"
     if was_truncated and "importance" not in merge(layers).get("algorithm", {}):
         # It was version 0.1's default, which naming the preset again must not change.
