@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
-#include <span>
 
 #include "backend/open.h"
 #include "core/check.h"
@@ -464,6 +463,26 @@ bool can_share_memory(const Settings& settings, Purpose purpose, std::optional<R
   return purpose == Purpose::kTraining && !rank && settings.rl.max_staleness == 0;
 }
 
+struct Choice {
+  const Headroom* headroom;
+  Leanness leanness;
+};
+
+/// From the best. A cache that cannot borrow is starved by the least headroom, which is worse than any state.
+std::vector<Choice> choices_in_order(const std::vector<std::vector<Leanness>>& tiers, bool can_starve) {
+  std::vector<Choice> choices;
+  for (const std::vector<Leanness>& tier : tiers) {
+    for (const Headroom& headroom : kHeadrooms) {
+      for (const Leanness leanness : tier) choices.push_back({&headroom, leanness});
+    }
+  }
+  if (can_starve) {
+    std::ranges::stable_partition(choices,
+                                  [](const Choice& choice) { return choice.headroom != &kHeadrooms.back(); });
+  }
+  return choices;
+}
+
 }  // namespace
 
 Capacity Capacity::of(const Backend& backend) {
@@ -507,19 +526,10 @@ std::optional<MemoryPlan> find_plan(const Model& model, const Settings& settings
       can_share && apart.shortfall() == 0) {
     if (MemoryPlan plan = apart.spend_the_rest(); apart.is_roomy()) return plan;
   }
-  // A cache that cannot borrow gets one sequence from the least headroom, which is worse than any state.
-  const bool starves = purpose == Purpose::kTraining && !rank && !can_share;
-  const std::size_t last_resort = kHeadrooms.size() - (starves ? 1 : 0);
-  const std::span<const Headroom> all = kHeadrooms;
-  for (const std::span<const Headroom> headrooms : {all.first(last_resort), all.subspan(last_resort)}) {
-    for (const std::vector<Leanness>& tier : tiers) {
-      for (const Headroom& headroom : headrooms) {
-        for (const Leanness leanness : tier) {
-          if (Attempt tried = attempt(headroom, leanness, can_share); tried.shortfall() == 0)
-            return tried.spend_the_rest();
-        }
-      }
-    }
+  const bool can_starve = purpose == Purpose::kTraining && !rank && !can_share;
+  for (const auto& [headroom, leanness] : choices_in_order(tiers, can_starve)) {
+    if (Attempt tried = attempt(*headroom, leanness, can_share); tried.shortfall() == 0)
+      return tried.spend_the_rest();
   }
   return std::nullopt;
 }

@@ -4,7 +4,7 @@ import typer
 
 from halfbyte._cli import options
 from halfbyte._cli.options import option
-from halfbyte._cli.output import print_fields, print_json
+from halfbyte._cli.output import print_fields, print_json, recipe_in
 from halfbyte._console import diverted_output
 
 
@@ -57,7 +57,7 @@ def command(
     if json:
         print_json(result)
         return
-    recipe = ("calibrated " if result["calibration_tokens"] else "") + result["recipe"]
+    recipe = recipe_in(result)
     if result["kl_from_bf16"] is not None:
         recipe += f", {result['kl_from_bf16']:.3f} nats a token from BF16"
     estimates = estimates_in(result)

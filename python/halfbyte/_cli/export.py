@@ -6,7 +6,7 @@ import typer
 
 from halfbyte._cli import options
 from halfbyte._cli.options import option
-from halfbyte._cli.output import print_fields, print_json
+from halfbyte._cli.output import print_fields, print_json, recipe_in
 
 _WAYS_OF_SERVING = {
     "merged": "the adapter merged into its base, under the recipe",
@@ -48,7 +48,7 @@ def command(
     if json:
         print_json(result)
         return
-    name = ("calibrated " if result["calibration_tokens"] else "") + result["recipe"]
+    name = recipe_in(result)
     shards = "one file" if result["shards"] == 1 else f"{result['shards']} shards"
     fields = {
         "Folder": result["out"],

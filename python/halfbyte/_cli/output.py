@@ -25,6 +25,10 @@ def print_table(lines: Iterable[Sequence[str]], aligns: str = "<", indent: str =
         print(indent + "  ".join(map(format, line, forms)).rstrip())
 
 
+def recipe_in(result: Mapping[str, Any]) -> str:
+    return f"calibrated {result['recipe']}" if result["calibration_tokens"] else str(result["recipe"])
+
+
 def run_and_print(
     method: str, *, config: str | None, set: list[str] | None, resume: bool, json: bool, **flags: Any
 ) -> None:
