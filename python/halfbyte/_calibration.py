@@ -102,10 +102,13 @@ def calibrate(
     return Calibrated(chosen, rounding, record)
 
 
+def fitted_tokens(recipe: Mapping[str, Any]) -> int:
+    """Only NVFP4 weights are fitted, whatever the setting says."""
+    return int(recipe["calibration_tokens"]) if recipe["format"] == "nvfp4" else 0
+
+
 def recipe_name(recipe: Mapping[str, Any]) -> str:
-    is_calibrated = (
-        recipe["calibration_tokens"] and recipe["format"] == "nvfp4" and recipe["preset"] != "auto"
-    )
+    is_calibrated = fitted_tokens(recipe) and recipe["preset"] != "auto"
     return f"calibrated {recipe['preset']}" if is_calibrated else str(recipe["preset"])
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
-from halfbyte._calibration import first_token
+from halfbyte._calibration import first_token, fitted_tokens
 from halfbyte._config import Config
 from halfbyte._config.config import is_given
 from halfbyte._errors import InputError
@@ -119,7 +119,7 @@ def _export(config: Config, format: str, out: Path, limit: int, shard_bytes: int
         "out": str(out),
         "format": format,
         "recipe": recipe["preset"],
-        "calibration_tokens": recipe["calibration_tokens"],
+        "calibration_tokens": fitted_tokens(recipe),
         **({"base": "@".join(filter(None, _core.adapter_base(out)))} if format == "peft" else {}),
         "shards": len(shards),
         "bytes": sum(shard.stat().st_size for shard in shards),

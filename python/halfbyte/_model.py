@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
-from halfbyte._calibration import calibrate, recipe_name
+from halfbyte._calibration import calibrate, fitted_tokens, recipe_name
 from halfbyte._cluster.engine import AnyEngine
 from halfbyte._config import Config
 from halfbyte._errors import InputError
@@ -118,7 +118,7 @@ class ModelFiles:
         recipe = config.native["recipe"]
         return {
             "recipe": recipe["preset"],
-            "calibration_tokens": recipe["calibration_tokens"],
+            "calibration_tokens": fitted_tokens(recipe),
             "kl_from_bf16": (self.precision or {}).get("kl_from_bf16"),
         }
 

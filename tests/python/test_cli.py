@@ -21,6 +21,15 @@ def train_arguments(tiny_model, tmp_path):
     return ["train", f"--model={tiny_model}", f"--data={data}", f"--reward={LOW_TOKENS}", *SMALL_FLAGS]
 
 
+@pytest.mark.parametrize(
+    ("recipe", "tokens", "name"),
+    [("nvfp4", 0, "nvfp4"), ("nvfp4-a16", 2048, "calibrated nvfp4-a16"), ("bf16", 2048, "bf16")],
+)
+def test_a_run_ends_by_saying_whether_it_was_calibrated(train_arguments, tmp_path, recipe, tokens, name):
+    flags = [f"--recipe={recipe}", f"--set=recipe.calibration_tokens={tokens}", f"--out={tmp_path / 'run'}"]
+    assert f" s, under {name}\n" in halfbyte(*train_arguments, *flags).stdout
+
+
 def test_help_loads_nothing_heavy():
     result = halfbyte("train", "--help", env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}

@@ -46,7 +46,7 @@ def run_and_print(
 
 def print_summary(summary: Mapping[str, Any], held_out: str = "") -> None:
     measure = "reward" if "reward_first" in summary else "loss"
-    fields = {"Steps": f"{summary['steps']:,} in {summary['seconds']:,.0f} s, under {summary['recipe']}"}
+    fields = {"Steps": f"{summary['steps']:,} in {summary['seconds']:,.0f} s, under {recipe_in(summary)}"}
     for label, before, after in (
         (f"Training {measure}", summary[f"{measure}_first"], summary[f"{measure}_last"]),
         (held_out or f"Held-out {measure}", summary["eval_before"], summary["eval_after"]),
