@@ -98,4 +98,6 @@ def test_the_command_reports_what_it_saves(tiny_model, tmp_path):
     assert result["avg@3"] == pytest.approx(rewards.mean()) == result["pass@1"]
     assert result["pass@3"] == pytest.approx(rewards.max(axis=1).mean())
     assert 0 < result["avg@3_low"] < result["avg@3"] < result["pass@2"] < result["pass@3"]
-    assert f"pass@3       {result['pass@3']:.3f} (" in halfbyte(*arguments, cwd=tmp_path).stdout
+    printed = halfbyte(*arguments, cwd=tmp_path).stdout
+    assert f"pass@3       {result['pass@3']:.3f} (" in printed and "20, sampled 3 times each" in printed
+    assert "20, sampled once each" in halfbyte(*arguments, "--samples=1", cwd=tmp_path).stdout

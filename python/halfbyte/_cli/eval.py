@@ -63,9 +63,11 @@ def command(
     estimates = estimates_in(result)
     for name, plain in estimates_in(result["bf16"]).items() if compare else ():
         estimates[name] = f"{estimates.get(name, '-')}; in BF16 {plain}"
+    samples = result["rollouts"] / result["prompts"]
+    times = "once" if samples == 1 else f"{samples:.4g} times"
     fields = {
         "Recipe": recipe,
-        "Prompts": f"{result['prompts']:,}, sampled {result['rollouts'] / result['prompts']:.4g} times each",
+        "Prompts": f"{result['prompts']:,}, sampled {times} each",
         **estimates,
         "Length": f"{result['length_mean']:,.1f} tokens; {result['truncated_fraction']:.1%} cut short",
     }
