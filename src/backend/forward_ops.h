@@ -46,6 +46,7 @@ struct AddNorm {
   QuantizedRows quantized{};  ///< Optional. Not for Scope::kTensor, which needs `QuantizeRows`.
   float gain = 1;
   float weight_offset = kNoOffset;  ///< Added to each weight: 1 for norms whose weights are centred on 0.
+  Matrix upcoming{};  ///< Optional: the weights of the product that follows, which may be read ahead.
 };
 
 /// Quantizes activations, by row or (giving up batch invariance) under one scale for all rows.
@@ -109,6 +110,7 @@ struct RotateAndStore {
 
 /// Causal grouped-query attention (GQA), within the shape's window. The order of its sums depends on absolute
 /// positions alone: not on slots, on paged or packed spans, or on how a sequence is cut into spans.
+/// Keys and values before a paged span's start must have been stored before the batch was staged.
 struct Attention {
   StagedBatch batch{};
   Tensor queries{};
@@ -129,6 +131,7 @@ struct Route {
   Tensor weights{};          ///< F32 [tokens, top_k], dense.
   Tensor shared_weight{};    ///< Optional F32 [tokens, 1]: the sigmoid of the last logit.
   Dispatch dispatch{};
+  Matrix upcoming{};  ///< As `AddNorm`'s.
 };
 
 /// How an MLP combines its gate and up projections.

@@ -126,7 +126,7 @@ void Pass::quantize(const LinearInput& input) const {
 }
 
 void Pass::add_norm(const Tensor& residual, const Branch& branch, const Tensor& sum, ParameterId weight,
-                    const LinearInput& output) const {
+                    const LinearInput& output, ParameterId reader) const {
   const NormSpec norm(model, weight);
   produce(AddNorm{.residual = residual.top(tokens()),
                   .branch = branch,
@@ -134,7 +134,8 @@ void Pass::add_norm(const Tensor& residual, const Branch& branch, const Tensor& 
                   .epsilon = norm.epsilon,
                   .sum = sum.top(tokens()),
                   .gain = norm.gain,
-                  .weight_offset = model.config.norm_offset()},
+                  .weight_offset = model.config.norm_offset(),
+                  .upcoming = reader == kAbsent ? Matrix{} : weights.matrix(reader)},
           output);
 }
 

@@ -45,9 +45,9 @@ struct Pass {
   }
 
   void quantize(const LinearInput& input) const;
-  /// sum = residual + branch; output = norm(sum).
+  /// sum = residual + branch; output = norm(sum). `reader` is the weight that multiplies it next.
   void add_norm(const Tensor& residual, const Branch& branch, const Tensor& sum, ParameterId weight,
-                const LinearInput& output) const;
+                const LinearInput& output, ParameterId reader = kAbsent) const;
   void linear(const LinearIds& ids, const LinearInput& x, const Tensor& y, const RowMap& map = {}) const;
   /// What a dense block adds to the residual stream: its `output`, through `norm` if there is one.
   Branch branch(const LayerSpec& layer, const Tensor& output, ParameterId norm) const;

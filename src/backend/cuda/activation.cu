@@ -4,8 +4,14 @@
 namespace halfbyte::cuda {
 namespace {
 
+/// A few rows leave room for the down projection's blocks beside those of the product ahead.
+HB_DEVICE void await_gates() {
+  constexpr unsigned kFewRows = 16;
+  gridDim.x <= kFewRows ? await_inputs() : await_then_admit();
+}
+
 __global__ void swiglu_kernel(const __grid_constant__ SwiGlu op) {
-  await_inputs();
+  await_gates();
   const Index width = op.gate_up.cols / 2;
   const Bf16* row = op.gate_up.row<Bf16>(blockIdx.x);
   produce_row(op.y, op.quantized, width, [&](int /*piece*/, int col) {
@@ -68,7 +74,7 @@ struct Gated {
 };
 
 __global__ void __launch_bounds__(kMostRowThreads) gating_kernel(const __grid_constant__ SwiGlu op) {
-  await_inputs();
+  await_gates();
   const Index width = op.gate_up.cols / 2;
   produce_row(op.y, op.quantized, width, [&](int /*piece*/, int col) {
     const Gated x(op.gating, op.gate_up.row<Bf16>(blockIdx.x), width, col);

@@ -1,16 +1,19 @@
+#include "backend/cuda/device/read_ahead.cuh"
 #include "backend/cuda/device/rows.cuh"
 #include "backend/cuda/ops.h"
 
 namespace halfbyte::cuda {
 namespace {
 
-__global__ void add_norm_kernel(const __grid_constant__ AddNorm op) {
+__global__ void add_norm_kernel(const __grid_constant__ AddNorm op, ReadAhead ahead) {
+  if (ahead.has_block()) return ahead.run();
   const Index token = blockIdx.x;
   const Index cols = op.residual.cols;
   for_own_pieces(cols, [&](int /*piece*/, int col) { prefetch_line(op.weight.row<float>() + col); });
   await_inputs();
   float squares = 0;
   for_own_pieces(cols, [&](int piece, int col) {
+    prefetch_to_l1(op.weight.row<float>() + col);
     Eight sum = Eight::load(op.residual.row<Bf16>(token) + col);
     if (op.branch) {
       const Eight branch = sum_branch(op.branch, token, col);
@@ -101,7 +104,9 @@ __global__ void branch_backward_kernel(const __grid_constant__ BranchBackward op
 }  // namespace
 
 void enqueue(Context& context, const AddNorm& op) {
-  context.launch(add_norm_kernel, row_grid(op.residual.rows, op.residual.cols), op);
+  Grid grid = row_grid(op.residual.rows, op.residual.cols);
+  const ReadAhead ahead(context, op.upcoming, grid);
+  context.launch(add_norm_kernel, grid, op, ahead);
 }
 
 void enqueue(Context& context, const NormBackward& op) {

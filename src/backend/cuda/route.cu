@@ -1,4 +1,4 @@
-#include "backend/cuda/device/basics.cuh"
+#include "backend/cuda/device/read_ahead.cuh"
 #include "backend/cuda/gemm/product.h"
 #include "backend/cuda/ops.h"
 
@@ -80,19 +80,22 @@ HB_DEVICE int route_token(const Route& op, Index token) {
 }
 
 template <int PerLane>
-__global__ void choose_kernel(const __grid_constant__ Route op) {
+__global__ void choose_kernel(const __grid_constant__ Route op, ReadAhead ahead) {
+  if (ahead.has_block()) return ahead.run();
   await_inputs();
   if (const Index token = thread_in_grid() / kWarp; token < op.logits.rows) route_token<PerLane>(op, token);
 }
 
 /// One block both chooses and sorts, for as many tokens as a word has bits. None takes an expert twice.
 template <int PerLane>
-__global__ void __launch_bounds__(kWarp* kWarp) route_few_kernel(const __grid_constant__ Route op) {
+__global__ void __launch_bounds__(kWarp* kWarp)
+    route_few_kernel(const __grid_constant__ Route op, ReadAhead ahead) {
+  if (ahead.has_block()) return ahead.run();
   __shared__ unsigned tokens_of[PerLane * kWarp];
   __shared__ int offsets[PerLane * kWarp];
   for (int expert = threadIdx.x; expert < PerLane * kWarp; expert += blockDim.x) tokens_of[expert] = 0;
   __syncthreads();
-  await_inputs();
+  await_then_admit();
   const int token = warp_index();
   const bool has_slot = lane_index() < op.chosen.cols;
   const int own = route_token<PerLane>(op, token);
@@ -123,7 +126,7 @@ __global__ void __launch_bounds__(kWarp* kWarp) route_few_kernel(const __grid_co
 __global__ void sort_kernel(const __grid_constant__ Route op) {
   __shared__ int lower_in[kWarp];
   __shared__ int equal_in[kWarp];
-  await_inputs();
+  await_then_admit();
   const int expert = blockIdx.x;
   const int warps = blockDim.x / kWarp;
   const int* chosen = op.chosen.row<int>();
@@ -192,13 +195,17 @@ Grid warp_for_each(Index tokens) {
 
 void enqueue(Context& context, const Route& op) {
   context.settle_offsets(nullptr);
-  if (op.logits.rows > 0 && op.logits.rows <= kWarp && !op.forced) {
+  const bool is_few = op.logits.rows > 0 && op.logits.rows <= kWarp && !op.forced;
+  Grid grid = is_few ? Grid{1, static_cast<int>(op.logits.rows) * kWarp} : warp_for_each(op.logits.rows);
+  const bool hits_most_experts = op.chosen.size() >= op.experts;
+  const ReadAhead ahead(context, hits_most_experts ? op.upcoming : Matrix{}, grid);
+  if (is_few) {
     return context.launch(
-        op.experts <= 4 * kWarp ? route_few_kernel<4> : route_few_kernel<kMaxExperts / kWarp>,
-        {1, static_cast<int>(op.logits.rows) * kWarp}, op);
+        op.experts <= 4 * kWarp ? route_few_kernel<4> : route_few_kernel<kMaxExperts / kWarp>, grid, op,
+        ahead);
   }
-  context.launch(op.experts <= 4 * kWarp ? choose_kernel<4> : choose_kernel<kMaxExperts / kWarp>,
-                 warp_for_each(op.logits.rows), op);
+  context.launch(op.experts <= 4 * kWarp ? choose_kernel<4> : choose_kernel<kMaxExperts / kWarp>, grid, op,
+                 ahead);
   context.launch(sort_kernel, {static_cast<unsigned>(op.experts), op.chosen.size() <= 512 ? 256 : 1024}, op);
 }
 

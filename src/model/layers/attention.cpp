@@ -58,7 +58,8 @@ struct AttentionBlock {
 Branch attention_forward(const Pass& pass, int layer, const Tensor& residual, const Branch& pending) {
   if (pass.model.config.layers[layer].delta) return delta_net_forward(pass, layer, residual, pending);
   const AttentionBlock block(pass, layer);
-  pass.add_norm(residual, pending, block.buffers.input, block.ids.attention_norm, block.input);
+  pass.add_norm(residual, pending, block.buffers.input, block.ids.attention_norm, block.input,
+                block.ids.qkv.weight);
   pass.linear(block.ids.qkv, block.input, block.rotate.qkv);
   pass.backend.run(block.rotate);
   if (!pass.is_recomputing || block.buffers.keep < Keep::kAttention) pass.backend.run(block.attend);

@@ -61,7 +61,8 @@ struct DeltaBlock {
 Branch delta_net_forward(const Pass& pass, int layer, const Tensor& residual, const Branch& pending) {
   const DeltaBlock block(pass, layer);
   const Tensor output = block.buffers.projected.top(block.tokens);
-  pass.add_norm(residual, pending, block.buffers.input, block.ids.attention_norm, block.input);
+  pass.add_norm(residual, pending, block.buffers.input, block.ids.attention_norm, block.input,
+                block.ids.qkv.weight);
   pass.linear(block.ids.qkv, block.input, block.projected);
   pass.linear(block.ids.delta.gates, block.input, block.rule.gates);
   pass.backend.run(block.convolve);

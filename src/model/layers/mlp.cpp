@@ -128,7 +128,8 @@ Branch mlp_forward(const Pass& pass, int layer, const Branch& pending) {
   const MlpBlock block(pass, layer);
   pass.add_norm(block.buffers.input, pending, block.buffers.middle, block.ids.mlp_norm, block.input);
   if (block.ids.routed) {
-    const Route route = block.route();
+    Route route = block.route();
+    route.upcoming = pass.weights.matrix(block.ids.routed.gate_up.weight);
     pass.linear(block.ids.router, block.input, route.logits);
     pass.backend.run(route);
     block.routed().forward(pass, block.input);

@@ -55,7 +55,8 @@ class Block {
         .chosen = device_.table(DType::kI32, count, kTopK),
         .weights = device_.table(DType::kF32, count, kTopK),
         .dispatch = {device_.table(DType::kI32, kExperts + 1, 1), device_.table(DType::kI32, rows, 1),
-                     device_.table(DType::kI32, count, kTopK)}};
+                     device_.table(DType::kI32, count, kTopK)},
+        .upcoming = gate_up_};
     Linear up = produce(first, gate_up_);
     device_.run(Linear{.x = first.y, .weight = router_, .y = route.logits});
     device_.run(route);

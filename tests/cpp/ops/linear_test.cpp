@@ -26,6 +26,8 @@ std::vector<LinearShape> grouped_shapes(const Device& device) {
                                   {sparse, 24, 64, 5}};
   if (!device.is_gpu()) return shapes;
   shapes.push_back({{64, 0, 257, 128, 3}, 264, 768, 100});
+  // Few rows for each expert, but one has more than a narrow tile holds.
+  shapes.push_back({{0, 11, 0, 1, 0, 0, 3, 0}, 136, 1056, 12});
   // Uneven experts, with tiles for two or three turns of each processor.
   Indices uneven_counts;
   for (int expert = 0; expert < 32; ++expert) uneven_counts.push_back(expert * expert * 37 % 161);
@@ -150,6 +152,23 @@ TEST_P(LinearTest, FewOutputsHaveTheSameBitsInAnyBatch) {
                  stored_as(DType::kF32, kSumError));
     for (const Index rows : {5, 500})
       expect_same_bits(concat(rows, " rows"), multiply(x.rows - rows, rows), all.slice(x.rows - rows, rows));
+  }
+}
+
+/// A GPU gives few tokens narrower tiles and strips of the outputs. The sum outlasts every ring.
+TEST_P(LinearTest, FewTokensHaveTheSameBitsAsMany) {
+  const Values weights = normal(296, 2656, 1).rounded(DType::kBf16);
+  const Values x = normal(70, weights.cols, 2).rounded(DType::kBf16);
+  for (const LinearMode& mode : linear_modes(device())) {
+    const Matrix weight = device().packed(mode.format, 1, weights);
+    const auto multiply = [&](Index rows) {
+      Linear op{.weight = weight};
+      set_input(device(), op, mode, x.slice(0, rows));
+      return run_linear(device(), op, rows);
+    };
+    const Values all = multiply(x.rows);
+    for (const Index rows : {1, 8, 9, 16, 17})
+      expect_same_bits(concat(name_of(mode.format), ", ", rows, " rows"), multiply(rows), all.slice(0, rows));
   }
 }
 

@@ -102,7 +102,8 @@ TEST_P(ResidualTest, AddNormQuantizesItsRoundedResult) {
                        .epsilon = kResidualEpsilon,
                        .sum = device().activation(DType::kBf16, tokens, hidden),
                        .y = device().activation(DType::kBf16, tokens, hidden),
-                       .quantized = device().quantized_rows(quantizer, tokens, hidden)};
+                       .quantized = device().quantized_rows(quantizer, tokens, hidden),
+                       .upcoming = device().packed(quantizer.format, 1, normal(72, hidden, 4))};
       device().run(op);
       expect_close(name_of(quantizer.format), device().read(op.quantized),
                    quantized(device().read(op.y), quantizer), {.relative = 1e-6});

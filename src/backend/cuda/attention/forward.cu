@@ -97,22 +97,13 @@ HB_DEVICE void attend_to_segment(typename T::Pipeline& ring, const Attention& op
                                  const QueryWork& work, int kv_head) {
   const AttentionShape& shape = op.batch.shape;
   const OwnQueries own(op.batch, work, kv_head);
-  Fragment queries[T::kSteps];
-  own.load(queries, op.queries, shape.head_dim);
   float* const results[] = {store.find(shape, own.queries[0], work.first_key / kSegment),
                             store.find(shape, own.queries[1], work.first_key / kSegment)};
+  await_earlier_kernels();
+  Fragment queries[T::kSteps];
+  own.load(queries, op.queries, shape.head_dim);
   Segment<T, T::kDim>(ring, queries, own, shape, score_scale(shape), work.first_key, work.end_key)
       .store_segment(results, own, shape.head_dim);
-}
-
-/// Starts a block's first keys and values on their way while the kernels ahead are still running.
-HB_DEVICE void prefetch_segment(const KvStore& kv, const std::int32_t* pages, const QueryWork& work,
-                                int kv_head, bool whole) {
-  const int first = work.first_key + threadIdx.x / 2 * kKeyTile;
-  if (first >= work.end_key || (!whole && threadIdx.x >= 4)) return;
-  prefetch_to_l2(
-      kv_row(threadIdx.x % 2 == 0 ? kv.keys : kv.values, kv, kv_head, slot_of(work.span, pages, first)),
-      2 * min(kKeyTile, work.end_key - first) * kv.head_dim);
 }
 
 /// A block waits on each of its steps in turn, so a processor wants as many as its shared memory holds.
@@ -129,10 +120,8 @@ __global__ void __launch_bounds__(T::kThreads, T::kHopper ? kDecodeResidents<T> 
     const int kv_heads = op.batch.shape.kv_heads;
     const int count = plan.decode_count * kv_heads;
     QueryWork next = plan.decode[min(static_cast<int>(blockIdx.x), count - 1) / kv_heads];
-    if (blockIdx.x < count)
-      prefetch_segment(op.kv, plan.pages, next, blockIdx.x % kv_heads, count < gridDim.x);
     T::initialize();
-    await_inputs();
+    admit_next_kernel();
     typename T::Pipeline ring;
     const auto for_own_work = [&](auto f) {
       for (int index = blockIdx.x; index < count; index += gridDim.x) {
@@ -144,7 +133,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kHopper ? kDecodeResidents<T> 
     T::run(
         [&] {
           for_own_work([&](const QueryWork& work, int kv_head) {
-            T::produce(ring, op.kv, plan.pages, work, kv_head);
+            T::template produce<true>(ring, op.kv, plan.pages, work, kv_head);
           });
           ring.drain();
         },

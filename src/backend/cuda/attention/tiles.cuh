@@ -156,7 +156,9 @@ struct KeyStream : HeadTiling<Hopper, Dim, Groups, IsGeneral> {
     __syncthreads();
   }
 
-  /// Positions beyond the work's last arrive as zeros, since their slots may hold anything.
+  /// Positions beyond the work's last arrive as zeros, since their slots may hold anything. If it
+  /// `IsEarly`, it waits for the kernels ahead only at a tile that holds some of the batch's own keys.
+  template <bool IsEarly = false>
   HB_DEVICE static void produce(Pipeline& ring, const KvStore& kv, const std::int32_t* pages,
                                 const QueryWork& work, int kv_head) {
     const Span& span = work.span;
@@ -167,6 +169,7 @@ struct KeyStream : HeadTiling<Hopper, Dim, Groups, IsGeneral> {
       const int early_slot = slot_of(span, pages, first);
       const int late_slot = span.page_table >= 0 ? early_slot : span.first_row + first - span.start;
       const Shared stage = ring.acquire();
+      if (IsEarly && first + kKeyTile > span.start) await_earlier_kernels();
       const bool is_one_run = early_slot == late_slot || first + kKeyTile <= span.start;
       if (is_one_run && kv.head_dim == Dim) {
         load_run<Dim, Base::kProducers>(stage, keys + Index{early_slot} * Dim, work.end_key - first);

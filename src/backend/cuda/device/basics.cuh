@@ -43,8 +43,8 @@ HB_DEVICE void admit_next_kernel() {
 #endif
 }
 
-/// Waits until the earlier kernels have ended. Before that a kernel may read its arguments, the staged batch
-/// and packed weights, and only prefetch the rest.
+/// Waits until the earlier kernels have ended. Before that a kernel may read its arguments, the staged batch,
+/// packed weights and earlier batches' keys and values, and only prefetch the rest.
 HB_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -56,7 +56,15 @@ HB_DEVICE void await_inputs() {
   await_earlier_kernels();
 }
 
+/// Blocks go to the first processors that have room, so a kernel whose load should be even must not start
+/// while a large one is running. The small kernel ahead of it calls this.
+HB_DEVICE void await_then_admit() {
+  await_earlier_kernels();
+  admit_next_kernel();
+}
+
 HB_DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+HB_DEVICE void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 /// The one exponential of the forward pass. It is exactly 1 at 0, and 0 below -126.
 HB_DEVICE float exp2_fast(float x) {
@@ -226,6 +234,15 @@ HB_DEVICE T block_reduce(T value, Op op, T identity = 0) {
   __syncthreads();
   return warp_reduce(lane_index() < static_cast<int>(blockDim.x) / kWarp ? of_warp[lane_index()] : identity,
                      op);
+}
+
+/// The block's largest magnitude, or NaN if it has one. A kernel may call it once.
+HB_DEVICE float largest_in_block(float magnitude) {
+  __shared__ std::uint32_t of_warp[kWarp];
+  of_warp[warp_index()] = __reduce_max_sync(kAllLanes, to_bits(magnitude));
+  __syncthreads();
+  const bool has_warp = lane_index() < static_cast<int>(blockDim.x) / kWarp;
+  return from_bits(__reduce_max_sync(kAllLanes, has_warp ? of_warp[lane_index()] : 0));
 }
 
 /// Integers that sort as the floats do, with -0 as 0 and NaN lowest.

@@ -78,8 +78,17 @@ struct Operand {
   /// As the right one: calls `f(first output, its two registers)` for each eight outputs.
   template <int Outputs>
   HB_DEVICE void for_each_eight(auto f) const {
+    if constexpr (Outputs == 8) {
+      static_assert(Rows == Along::kSum);
+      std::uint32_t pairs[2];
+      asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                   : "=r"(pairs[0]), "=r"(pairs[1])
+                   : "r"(panel + piece_offset(lane_index() % 8, 2 * step + lane_index() / 8 % 2))
+                   : "memory");
+      f(0, pairs[0], pairs[1]);
+    }
     HB_UNROLL
-    for (int first = 0; first < Outputs; first += 16) {
+    for (int first = 0; first + 16 <= Outputs; first += 16) {
       Fragment pairs;
       load(pairs, first, lane_index() / 16 * 8, lane_index() / 8 % 2 * 8);
       f(first, pairs[0], pairs[1]);
@@ -188,7 +197,7 @@ template <int Count>
 HB_DEVICE void to_fragment(Fragment& to, const float (&sums)[Count], int step) {
   HB_UNROLL
   for (int pair = 0; pair < 4; ++pair)
-    to[pair] = pack_pair(sums[8 * step + 2 * pair], sums[8 * step + 2 * pair + 1]);
+    to[pair] = 2 * pair < Count ? pack_pair(sums[8 * step + 2 * pair], sums[8 * step + 2 * pair + 1]) : 0;
 }
 
 }  // namespace halfbyte::cuda

@@ -120,8 +120,7 @@ HB_DEVICE Eight widen_mxfp8(const Eight& own) {
 /// times its block scale, exactly. `amax` is the largest magnitude that this thread has seen in the scope.
 HB_DEVICE void quantize_cached_row(const QuantizedRows& y, Index row, float amax) {
   const bool is_nvfp4 = y.quantizer.format == Format::kNvfp4;
-  const nvfp4::OuterScale outer =
-      nvfp4::outer_scale(block_reduce(amax, MaxOrNan{}), y.quantizer.four_over_six);
+  const nvfp4::OuterScale outer = nvfp4::outer_scale(largest_in_block(amax), y.quantizer.four_over_six);
   if (threadIdx.x == 0) *y.outer.row<float>(row) = is_nvfp4 ? unless_broken(outer.decode, outer.amax) : 1.0F;
   const int pieces = static_cast<int>(y.values.cols) / Eight::kSize;
 #pragma unroll 1

@@ -7,6 +7,9 @@ namespace {
 constexpr Format kFormat = Format::kBf16;
 constexpr TileShape kLarge{2, 2, 128, 1, 4, 1, 96};
 constexpr TileShape kMedium{2, 1, 64, 2, 4, 1, 96};
+/// For a matrix with too few squares of outputs for the processors. `wgmma` gains nothing from its half rows.
+constexpr TileShape kStrips{
+    .groups = 1, .slices = 1, .tokens = 16, .depth = 4, .stages = 9, .residents = 1, .cost = 60, .strip = 32};
 // With `mma.sync` the tensor cores bound the large tile, and reads of shared memory the medium one.
 constexpr TileShape kPortableLarge{2, 2, 128, 1, 2, 1, 166};
 constexpr TileShape kPortableMedium{2, 1, 64, 1, 3, 1, 128};
@@ -15,7 +18,7 @@ constexpr TileShape kPortableMedium{2, 1, 64, 1, 3, 1, 128};
 
 void multiply_bf16(Context& context, const Product& product) {
   if (context.is_hopper()) {
-    return launch_cheapest<Kernels::kHopper, kFormat, false, TileShape{1, 1, 16, 4, 5, 1, 80},
+    return launch_cheapest<Kernels::kHopper, kFormat, false, kStrips, TileShape{1, 1, 16, 4, 5, 1, 80},
                            TileShape{1, 1, 32, 4, 4, 1, 96}, TileShape{1, 1, 64, 2, 6, 1, 128}, kMedium,
                            TileShape{2, 1, 128, 1, 6, 1, 128}, kLarge>(context, product);
   }

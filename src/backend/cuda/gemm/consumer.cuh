@@ -77,7 +77,11 @@ class Consumer {
   }
 
   HB_DEVICE int first_output(int slice) const {
-    return (tile_.first_square + group_ * T::kSlices + slice) * kSquare;
+    return (tile_.first_square + group_ * T::kSlices + slice) * T::kStrip;
+  }
+  HB_DEVICE int end_output() const {
+    const int cols = static_cast<int>(product_.y.cols);
+    return T::kStrips == 1 ? cols : min(cols, first_output(0) + T::kStrip);
   }
   HB_DEVICE int output_of(int slice, int sum) const {
     return first_output(slice) + thread_ / kWarp * 16 + lane_index() / 4 + sum / 2 % 2 * 8;
@@ -262,7 +266,7 @@ class Consumer {
   /// Calls `f(sum, place)` for each of this thread's sums that has a place in y.
   template <typename Value>
   HB_DEVICE void for_own_results(int slice, auto f) const {
-    const int cols_left = static_cast<int>(product_.y.cols) - output_of(slice, 0);
+    const int cols_left = end_output() - output_of(slice, 0);
     const int rows_left = tile_.rows - token_of(0);
     const auto stride = static_cast<int>(product_.y.stride);
     Value* first = product_.y.row<Value>(tile_.first_row + token_of(0)) + output_of(slice, 0);
@@ -292,7 +296,7 @@ class Consumer {
       const int col = first_output(slice) + thread_ % 8 * 8;
 #pragma unroll 1
       for (int token = thread_ / 8; token < kOutputTokens; token += kGroupThreads / 8) {
-        if (first + token >= tile_.rows || col >= product_.y.cols) break;
+        if (first + token >= tile_.rows || col >= end_output()) break;
         store_eight(tile_.first_row + first + token, col,
                     at<uint4>(panel + piece_offset(token, thread_ % 8)));
       }

@@ -3,21 +3,22 @@
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kFewRows = 16;
-
-constexpr TileShape for_few_rows(int depth, int residents) {
+constexpr TileShape for_few_rows(int tokens, int depth, int residents) {
   return {.groups = 1,
           .slices = 1,
-          .tokens = kFewRows,
+          .tokens = tokens,
           .depth = depth,
           .stages = 3,
           .residents = residents,
           .is_synchronous = true};
 }
 
-constexpr TileShape kLongSum = for_few_rows(8, 2);
-/// A token or two hit too few experts to fill the GPU, so all their tiles should run at once.
-constexpr TileShape kFewExperts = for_few_rows(4, 4);
+/// Widening bounds these tiles, and a square takes a sixth less time with eight tokens than with 16.
+constexpr TileShape kLongSum = for_few_rows(16, 8, 2);
+constexpr TileShape kNarrowLongSum = for_few_rows(8, 8, 2);
+/// A few tokens hit too few experts to fill the GPU, so all their tiles should run at once.
+constexpr TileShape kFewExperts = for_few_rows(8, 4, 4);
+constexpr Index kFewRoutedRows = 64;
 
 }  // namespace
 
@@ -27,10 +28,13 @@ void multiply_nvfp4(Context& context, const Product& product) {
   constexpr Format kFormat = Format::kNvfp4;
   constexpr Index kLatency = 220;
   if (context.is_hopper()) {
-    if (product.y.rows <= kFewRows) {
-      return product.offsets ? launch_product<Kernels::kHopper, kFormat, kFewExperts>(context, product)
-                             : launch_product<Kernels::kHopper, kFormat, kLongSum>(context, product);
-    }
+    const Index rows = product.y.rows;
+    if (product.offsets && rows <= kFewRoutedRows && product.rows_per_expert <= 2)
+      return launch_product<Kernels::kHopper, kFormat, kFewExperts>(context, product);
+    if (!product.offsets && rows <= kNarrowLongSum.tokens)
+      return launch_product<Kernels::kHopper, kFormat, kNarrowLongSum>(context, product);
+    if (!product.offsets && rows <= kLongSum.tokens)
+      return launch_product<Kernels::kHopper, kFormat, kLongSum>(context, product);
     return launch_cheapest<Kernels::kHopper, kFormat, false, TileShape{1, 1, 16, 4, 5, 2, 136},
                            TileShape{1, 2, 16, 2, 3, 4, 122}, TileShape{1, 2, 32, 2, 3, 3, 136},
                            TileShape{1, 1, 64, 2, 4, 2, 260}, TileShape{2, 2, 64, 2, 5, 1, 170},

@@ -1,128 +1,89 @@
 #pragma once
 
 #include "backend/cuda/device/fp4_operands.h"
+#include "backend/cuda/device/read_ahead.cuh"
 #include "backend/cuda/gemm/tiles.cuh"
 
 namespace halfbyte::cuda {
 
-/// Fills the ring for each of a block's tiles.
+/// One producer thread's copies for one tile. A warp that is alone takes several cycles over each
+/// instruction, and that soon bounds a decode step's pipeline, so addresses are worked out once.
 template <typename T>
-class Producer {
+class TileCopies {
  public:
-  HB_DEVICE Producer(const Job& job, const TileTable<T>& tiles)
-      : job_(job), tiles_(tiles), thread_(threadIdx.x - T::kConsumers) {}
-
-  HB_DEVICE void run() const {
-    const int preloaded = T::kHopper && !job_.runs_beside_shrink ? preload() : 0;
-    job_.await_operands();
-    admit_next_kernel();
-    Pipeline ring;
-#pragma unroll 1
-    for (int turn = 0; tiles_.has(turn); ++turn) {
-      const Tile tile = tiles_[turn];
-      int rows[kRounds];
-      HB_UNROLL
-      for (int round = 0; round < kRounds; ++round) {
-        const int row = tile.first_row + token_of(round);
-        rows[round] = token_of(round) >= tile.rows ? -1 : job_.source ? job_.source[row] : row;
-      }
-#pragma unroll 1
-      for (int first = 0; first < job_.sum_squares; first += T::kDepth) {
-        const Shared stage = ring.acquire();
-        if (turn > 0 || first >= preloaded) load_weights(ring, stage, tile, first);
-        if constexpr (T::kTakesCodes) {
-          load_codes(stage, rows, first);
-        } else {
-          load_tokens(stage, rows, first);
-        }
-        if (T::kFormat == Format::kNvfp4 && first + T::kDepth >= job_.sum_squares) load_scales(stage, rows);
-        ring.publish();
-      }
+  HB_DEVICE TileCopies(const Job& job, const Tile& tile) : job_(job), thread_(threadIdx.x - T::kConsumers) {
+    HB_UNROLL
+    for (int row = 0; row < kWeightRows; ++row) {
+      const int down = min(tile.first_square / T::kStrips + row_of_squares(row), job.output_squares - 1);
+      const int square = tile.expert * job.output_squares * job.sum_squares + down * job.output_stride;
+      weights_[row] = static_cast<const std::byte*>(job.weight.data) +
+                      (Index{square} * T::kStrips + tile.first_square % T::kStrips) * T::kWeightBytes;
     }
-    ring.drain();
-    await_earlier_kernels();  // Whoever waits for this kernel counts on those having ended too.
-  }
-
- private:
-  using Pipeline = typename T::Pipeline;
-  static constexpr int kRounds = T::kTokens * 8 / T::kProducers;
-
-  HB_DEVICE int token_of(int round) const { return round * (T::kProducers / 8) + thread_ / 8; }
-
-  /// Fills the ring with the first tile's weights, if it can while the kernels ahead are still running.
-  /// Returns how many squares along K that covers.
-  HB_DEVICE int preload() const {
-    if (!tiles_.has(0)) return 0;
-    const Tile tile = tiles_[0];
-    const int squares = min(job_.sum_squares, Pipeline::kStages * T::kDepth);
-    Pipeline ring;
-#pragma unroll 1
-    for (int first = 0; first < squares; first += T::kDepth, ring.advance())
-      load_weights(ring, ring.acquire(), tile, first);
-    return squares;
+    HB_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      const int row = tile.first_row + token_of(round);
+      rows_[round] = token_of(round) >= tile.rows ? -1 : job.source ? job.source[row] : row;
+    }
+    HB_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      tokens_[round] = static_cast<const uint4*>(job.x.data) + thread_ % 8 +
+                       static_cast<std::uint32_t>(rows_[round]) * job.x_pieces;
+      // The compiler would rather work it out at each use, which only the largest tiles' registers call for.
+      if constexpr (kRounds < 8) asm("" : "+l"(tokens_[round]));
+    }
   }
 
   /// Squares beyond the matrix repeat its last one: their outputs are dropped, or their inputs are zeros.
-  HB_DEVICE void load_weights(const Pipeline& ring, Shared stage, const Tile& tile, int first) const {
-    const int expert_first = tile.expert * job_.output_squares * job_.sum_squares;
-    const auto from = [&](int index) {
-      const int square =
-          expert_first +
-          min(tile.first_square + index / T::kDepth, job_.output_squares - 1) * job_.output_stride +
-          min(first + index % T::kDepth, job_.sum_squares - 1) * job_.sum_stride;
-      return static_cast<const std::byte*>(job_.weight.data) + Index{square} * T::kWeightBytes;
+  HB_DEVICE void load_weights(const typename T::Pipeline& ring, Shared stage, int first) const {
+    constexpr bool kIsTransposed = T::kWeightRows == Along::kOutput;
+    const auto from = [&](int row, int panel) {
+      const int square = min(first + panel, job_.sum_squares - 1) * (kIsTransposed ? job_.sum_stride : 1);
+      return weights_[row] + Index{square} * square_bytes(T::kFormat);
     };
-    const auto to = [&](int index) { return stage + T::kWeightsOffset + index * T::kWeightBytes; };
+    const auto to = [&](int row, int panel) {
+      return stage + T::kWeightsOffset + (row_of_squares(row) * T::kDepth + panel) * T::kWeightBytes;
+    };
     if constexpr (T::kHopper) {
-      // The warps take turns at the rows of squares.
-      constexpr int kWarps = T::kProducers / kWarp;
-      const int warp = kWarps == 1 ? 0 : __shfl_sync(kAllLanes, thread_ / kWarp, 0);
-      if (warp >= T::kSquares || !is_elected()) return;
-      constexpr int kRows = ceil_div(T::kSquares, kWarps);
-      ring.expect(kRows * T::kDepth * T::kWeightBytes);
+      if (row_of_squares(0) >= T::kSquares || !is_elected()) return;
+      ring.expect(kWeightRows * T::kDepth * T::kWeightBytes);
+      const bool is_one_run = !kIsTransposed && T::kStrips == 1 && first + T::kDepth <= job_.sum_squares;
       HB_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const int start = (row * kWarps + warp) * T::kDepth;
-        if (T::kDepth == 1 || (job_.sum_stride == 1 && first + T::kDepth <= job_.sum_squares)) {
-          ring.copy_bulk(to(start), from(start), T::kDepth * T::kWeightBytes, job_.reads_weights_once);
+      for (int row = 0; row < kWeightRows; ++row) {
+        if (T::kDepth == 1 || is_one_run) {
+          ring.copy_bulk(to(row, 0), from(row, 0), T::kDepth * T::kWeightBytes, job_.reads_weights_once);
         } else {
-#pragma unroll 1
-          for (int index = start; index < start + T::kDepth; ++index)
-            ring.copy_bulk(to(index), from(index), T::kWeightBytes, job_.reads_weights_once);
+#pragma unroll(T::kStrips > 1 ? T::kDepth : 1)
+          for (int panel = 0; panel < T::kDepth; ++panel)
+            ring.copy_bulk(to(row, panel), from(row, panel), T::kWeightBytes, job_.reads_weights_once);
         }
       }
     } else {
-      // Each square has threads of its own, so that a thread works out one address.
-      constexpr int kCount = T::kSquares * T::kDepth;
-      constexpr int kSharers = T::kProducers / kCount;
-      static_assert(T::kProducers % kCount == 0 && kSharers >= 8);
+      static_assert(T::kProducers % (T::kSquares * T::kDepth) == 0 && kSharers >= 8);
+      const int panel = thread_ / kSharers % T::kDepth;
       const int own = 16 * (thread_ % kSharers);
-      const std::byte* source = from(thread_ / kSharers) + own;
-      const Shared target = to(thread_ / kSharers) + own;
       HB_UNROLL
       for (int offset = 0; offset < T::kWeightBytes; offset += 16 * kSharers) {
         if (offset + 16 * kSharers <= T::kWeightBytes || offset + own < T::kWeightBytes)
-          copy_16(target + offset, source + offset);
+          copy_16(to(0, panel) + own + offset, from(0, panel) + own + offset);
       }
     }
   }
 
   /// Tokens beyond the tile's are not loaded: whatever lies there reaches only results that are dropped.
-  HB_DEVICE void load_tokens(Shared stage, const int (&rows)[kRounds], int first) const {
+  HB_DEVICE void load_tokens(Shared stage, int first) const {
     const int piece = thread_ % 8;
     const int cols_left = static_cast<int>(job_.x.cols) - first * kPanelCols;
-    const auto* column = static_cast<const uint4*>(job_.x.data) + first * 8 + piece;
     const auto for_rounds = [&](auto copy) {
       HB_UNROLL
       for (int round = 0; round < kRounds; ++round) {
         const int token = token_of(round) - thread_ / 8;
-        if (rows[round] >= 0) {
+        if (rows_[round] >= 0) {
           copy(stage + token / 8 * 8 * kPanelRowBytes + piece_offset(token % 8 + thread_ / 8, piece),
-               column + static_cast<std::uint32_t>(rows[round]) * job_.x_pieces);
+               tokens_[round] + first * 8);
         }
       }
     };
-    if (cols_left >= T::kDepth * kPanelCols) {
+    if (cols_left >= T::kDepth * kPanelCols) [[likely]] {
       return for_rounds([](Shared to, const uint4* from) {
         HB_UNROLL
         for (int panel = 0; panel < T::kDepth; ++panel)
@@ -139,7 +100,7 @@ class Producer {
   }
 
   /// From each token's `fp4::Row`. Beyond its end, codes and scales arrive as zeros.
-  HB_DEVICE void load_codes(Shared stage, const int (&rows)[kRounds], int first) const {
+  HB_DEVICE void load_codes(Shared stage, int first) const {
     const int piece = thread_ % 8;
     const int blocks = static_cast<int>(job_.x.cols) / nvfp4::kBlock;
     const int first_block = first * kPanelSteps;
@@ -147,8 +108,8 @@ class Producer {
     const int bytes = 8 * min(max(blocks - own_block, 0), 2);
     HB_UNROLL
     for (int round = 0; round < kRounds; ++round) {
-      if (rows[round] < 0) continue;
-      const fp4::Row row(job_.x, rows[round]);
+      if (rows_[round] < 0) continue;
+      const fp4::Row row(job_.x, rows_[round]);
       copy_ragged(stage + piece_offset(token_of(round), piece), row.codes + (bytes > 0 ? own_block : 0),
                   bytes);
       if (piece == 0) {
@@ -158,18 +119,83 @@ class Producer {
     }
   }
 
-  HB_DEVICE void load_scales(Shared stage, const int (&rows)[kRounds]) const {
+  HB_DEVICE void load_scales(Shared stage) const {
     if (!job_.x_scales || thread_ % 8 > 0) return;
     HB_UNROLL
     for (int round = 0; round < kRounds; ++round) {
-      if (rows[round] >= 0)
-        copy_4(stage + T::kScalesOffset + 4 * token_of(round), job_.x_scales + rows[round]);
+      if (rows_[round] >= 0)
+        copy_4(stage + T::kScalesOffset + 4 * token_of(round), job_.x_scales + rows_[round]);
+    }
+  }
+
+ private:
+  static constexpr int kRounds = T::kTokens * 8 / T::kProducers;
+  static constexpr int kWarps = T::kProducers / kWarp;
+  /// With bulk copies the warps take turns at the rows of squares. Without, each square has threads of its
+  /// own.
+  static constexpr int kWeightRows = T::kHopper ? ceil_div(T::kSquares, kWarps) : 1;
+  static constexpr int kSharers = T::kProducers / (T::kSquares * T::kDepth);
+
+  HB_DEVICE int token_of(int round) const { return round * (T::kProducers / 8) + thread_ / 8; }
+
+  HB_DEVICE int row_of_squares(int row) const {
+    if constexpr (T::kHopper) {
+      return row * kWarps + warp_;
+    } else {
+      return thread_ / kSharers / T::kDepth;
     }
   }
 
   const Job& job_;
-  const TileTable<T>& tiles_;
   int thread_;
+  int warp_ = kWarps == 1 ? 0 : __shfl_sync(kAllLanes, thread_ / kWarp, 0);
+  const std::byte* weights_[kWeightRows];
+  int rows_[kRounds];  ///< Of x; -1 beyond the tile.
+  const uint4* tokens_[kRounds];
 };
+
+/// Fills the ring with a block's first weights while the kernels ahead are still running, and returns how
+/// many squares along K that has covered.
+template <typename T>
+HB_DEVICE int preload(const Job& job, const TileCopies<T>& copies) {
+  const int squares = min(job.sum_squares, T::Pipeline::kStages * T::kDepth);
+  typename T::Pipeline ring;
+  int first = 0;
+#pragma unroll 1
+  for (Pace pace(job.stage_cycles); first < squares && __all_sync(kAllLanes, pace.wait(T::has_turn()));
+       first += T::kDepth, ring.advance())
+    copies.load_weights(ring, ring.acquire(), first);
+  return first;
+}
+
+/// Fills the ring for each of a block's tiles.
+template <typename T>
+HB_DEVICE void produce(const Job& job, const TileTable<T>& tiles) {
+  typename T::Pipeline ring;
+#pragma unroll 1
+  for (int turn = 0; tiles.has(turn); ++turn) {
+    const TileCopies<T> copies(job, tiles[turn]);
+    int preloaded = 0;
+    if (turn == 0) {
+      if (T::kHopper && job.starts_early && !job.runs_beside_shrink) preloaded = preload(job, copies);
+      job.await_operands();
+      admit_next_kernel();
+    }
+#pragma unroll 1
+    for (int first = 0; first < job.sum_squares; first += T::kDepth) {
+      const Shared stage = ring.acquire();
+      if (first >= preloaded) copies.load_weights(ring, stage, first);
+      if constexpr (T::kTakesCodes) {
+        copies.load_codes(stage, first);
+      } else {
+        copies.load_tokens(stage, first);
+      }
+      if (T::kFormat == Format::kNvfp4 && first + T::kDepth >= job.sum_squares) copies.load_scales(stage);
+      ring.publish();
+    }
+  }
+  ring.drain();
+  await_earlier_kernels();  // Whoever waits for this kernel counts on those having ended too.
+}
 
 }  // namespace halfbyte::cuda

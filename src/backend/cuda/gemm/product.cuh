@@ -19,6 +19,7 @@ HB_DEVICE void consume(const Job& job, const TileTable<T>& tiles, int group) {
   constexpr int kHalf = T::kMovesRegisters && T::kFormat == Format::kBf16 ? T::kTokens / 2 : T::kTokens;
   job.await_operands();
   admit_next_kernel();
+  T::has_turn() = true;
   typename T::Pipeline ring;
 #pragma unroll 1
   for (int turn = 0; tiles.has(turn); ++turn) {
@@ -39,14 +40,17 @@ template <typename T, bool Expands>
 __global__ void __launch_bounds__(T::kThreads, T::kResidents)
     product_kernel(const __grid_constant__ Job job) {
   if constexpr (T::kCompiles) {
-    if (threadIdx.x == 0) T::Pipeline::initialize(T::kProducers, T::kConsumers / kWarp);
+    if (threadIdx.x == 0) {
+      T::Pipeline::initialize(T::kProducers, T::kConsumers / kWarp);
+      T::has_turn() = false;
+    }
     if (Expands && job.runs_beside_shrink) __threadfence();  // Drops what L1 holds of earlier operands.
     if (!job.starts_early) job.await_operands();
     const TileTable<T> tiles(job);
     const int group = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kGroupThreads, 0);
     if (group == T::kGroups) {
       if constexpr (T::kMovesRegisters) shrink_registers<72>();
-      Producer<T>(job, tiles).run();
+      produce(job, tiles);
     } else {
       if constexpr (T::kMovesRegisters) grow_registers<216>();
       consume<T, Expands>(job, tiles, group);
@@ -61,21 +65,24 @@ void launch_product(Context& context, const Product& product) {
   const int down = squares_down(product.weight);
   const int across = squares_across(product.weight);
   const int outputs = Transposed ? across : down;
+  const int tiles_across = ceil_div(outputs * T::kStrips, T::kSquares);
+  const Index rows = product.y.rows;
+  const Index tiles_down = product.offsets ? std::min(rows, rows / T::kTokens + product.weight.experts)
+                                           : ceil_div(rows, T::kTokens);
+  const Index most_tiles = tiles_down * tiles_across;
+  const auto blocks = static_cast<int>(std::min<Index>(most_tiles, context.processors() * T::kResidents));
+  const int pace = product.offsets ? Pace::kBehindProduct : Pace::kUsual;
   const Job job{product,
                 outputs,
                 Transposed ? down : across,
-                ceil_div(outputs, T::kSquares),
+                tiles_across,
                 Transposed ? 1 : across,
                 Transposed ? across : 1,
                 static_cast<std::uint32_t>(product.x.stride / Eight::kSize),
                 product.offsets == nullptr || context.settle_offsets(product.offsets),
                 product.expand.count > 0 && context.follows_shrink(),
-                product.rows_per_expert <= T::kTokens};
-  const Index rows = product.y.rows;
-  const Index tiles_down = product.offsets ? std::min(rows, rows / T::kTokens + product.weight.experts)
-                                           : ceil_div(rows, T::kTokens);
-  const Index most_tiles = tiles_down * job.tiles_across;
-  const Index blocks = std::min<Index>(most_tiles, context.processors() * T::kResidents);
+                product.rows_per_expert <= T::kTokens,
+                blocks * T::kSquares * T::kDepth * T::kWeightBytes / pace};
   const int shared_bytes = T::shared_bytes(product.weight.experts);
   const bool is_few = most_tiles <= context.processors();
   context.launch(
@@ -88,7 +95,7 @@ void launch_product(Context& context, const Product& product) {
 /// and about half of that goes to filling and draining its pipeline.
 inline Index cost_of(const TileShape& shape, Index latency, int processors, const Product& product) {
   const Index spread = product.offsets ? std::min<Index>(product.rows_per_expert / 2, 32) : 0;
-  const Index tiles = ceil_div(product.y.cols, shape.groups * shape.slices * kSquare) *
+  const Index tiles = ceil_div(product.y.cols, shape.groups * shape.slices * shape.strip) *
                       std::min(product.weight.experts, product.y.rows) *
                       ceil_div(product.rows_per_expert + spread, shape.tokens);
   return shape.slices *

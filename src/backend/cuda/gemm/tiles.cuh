@@ -1,7 +1,9 @@
 #pragma once
 
 // How a product is cut into tiles. Weights are the tensor cores' left operand and tokens the right one, so a
-// tile can be as narrow as 16 tokens. K is never split, so no choice here can change a result.
+// tile can be as narrow as 8 tokens. K is never split, so no choice here can change a result.
+
+#include <algorithm>
 
 #include "backend/cuda/device/packed.cuh"
 #include "backend/cuda/gemm/product.h"
@@ -19,13 +21,15 @@ struct TileShape {
   /// Takes `mma.sync` on Hopper too. A group that is alone with a long sum can then widen the next weights
   /// between the steps of that sum.
   bool is_synchronous = false;
+  /// Rows that a tile takes of each square. A strip of fewer spreads a small matrix over more processors.
+  int strip = kSquare;
 };
 
 struct alignas(16) Tile {
   int expert;
   int first_row;
   int rows;
-  int first_square;  ///< Of outputs.
+  int first_square;  ///< Of outputs; or the strip, in a tiling that has them.
 };
 
 template <Kernels K, Format F, bool Transposed, TileShape Shape>
@@ -45,7 +49,10 @@ struct Tiling {
   static constexpr int kResidents = Shape.residents;
 
   static constexpr int kSquares = kGroups * kSlices;
-  static constexpr int kOutputs = kSquares * kSquare;
+  static constexpr int kStrip = Shape.strip;
+  static constexpr int kStrips = kSquare / kStrip;
+  // `wgmma` multiplies 64 rows of whatever follows a strip's start, and the results beyond it are dropped.
+  static_assert(kStrips == 1 || (kAsynchronous && F == Format::kBf16 && !Transposed && kSquares == 1));
   static constexpr int kConsumers = kGroups * kGroupThreads;
   /// Without bulk copies the producers move the weights too, 16 bytes at a time.
   static constexpr int kProducers =
@@ -58,14 +65,14 @@ struct Tiling {
   static constexpr int kBlockScaleBytes = 16;  ///< For each token.
   static_assert(!kTakesCodes || (kDepth == kPanelSteps && F == Format::kNvfp4));
   static constexpr int kPanelBytes = kTokens * kPanelRowBytes;
-  static constexpr int kWeightBytes = square_bytes(F);
+  static constexpr int kWeightBytes = square_bytes(F) / kStrips;
   static constexpr int kWeightsOffset =
       kTakesCodes ? kPanelBytes + kTokens * kBlockScaleBytes : kDepth * kPanelBytes;
   static constexpr int kScalesOffset = kWeightsOffset + kSquares * kDepth * kWeightBytes;
   static constexpr int kStageBytes = round_up(kScalesOffset + (F == Format::kNvfp4 ? 4 * kTokens : 0), 1024);
 
-  // After the stages: for `wgmma`, each group's panel for transposing its results; then the barriers, the
-  // block's first tiles and the table of all.
+  // After the stages: for `wgmma`, each group's panel for transposing its results; then the barriers,
+  // `has_turn`, the block's first tiles and the table of all.
   static constexpr int kOutputTokens = kTokens < 64 ? kTokens : 64;
   static constexpr int kOutputBytes = kAsynchronous ? kOutputTokens * kPanelRowBytes : 0;
   static constexpr int kOutputOffset = Shape.stages * kStageBytes;
@@ -73,11 +80,17 @@ struct Tiling {
   using Pipeline = Ring<kHopper, Shape.stages, kStageBytes, kBarrierOffset>;
   /// Finding a tile takes a warp as long as a stage, so a block that is alone finds many at once.
   static constexpr int kListedTiles = kMovesRegisters ? 128 : 0;
-  static constexpr int kListOffset = kBarrierOffset + Pipeline::kBarrierBytes;
+  static constexpr int kTurnOffset = kBarrierOffset + Pipeline::kBarrierBytes;
+  static constexpr int kListOffset = kTurnOffset + sizeof(Tile);
   static constexpr int kTableOffset = kListOffset + kListedTiles * sizeof(Tile);
 
+  /// Whether the kernels ahead have ended. The consumers tell, since a thread cannot ask without waiting.
+  HB_DEVICE static volatile bool& has_turn() { return at<volatile bool>(shared_base() + kTurnOffset); }
+
+  /// The last stage's last strip is read as a whole square.
   static constexpr int shared_bytes(Index experts) {
-    return kTableOffset + 8 * static_cast<int>(experts + 1);
+    return std::max(kTableOffset + 8 * static_cast<int>(experts + 1),
+                    kOutputOffset - kWeightBytes + square_bytes(F));
   }
   static_assert(!kHopper || kResidents * (kTableOffset + 8 * 129 + 1024) <= 228 << 10);
   static_assert(!kHopper || kTableOffset + 8 * (kMaxExperts + 1) <= 227 << 10);
@@ -94,9 +107,10 @@ struct Job : Product {
   int output_stride;  ///< In squares, as is the next.
   int sum_stride;
   std::uint32_t x_pieces;   ///< From one row of x to the next, in units of 16 bytes.
-  bool starts_early;        ///< Whether the tiles, and so the first weights, are known before its turn.
+  bool starts_early;        ///< Whether the tiles and `source` are known before its turn, and so its weights.
   bool runs_beside_shrink;  ///< Whether all but the adapters' thin tensors are ready when it starts.
   bool reads_weights_once;
+  int stage_cycles;  ///< The `Pace` at which it reads weights before its turn.
 
   HB_DEVICE void await_operands() const {
     if (!runs_beside_shrink) await_earlier_kernels();
