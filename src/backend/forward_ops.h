@@ -62,7 +62,9 @@ struct QuantizeRows {
 struct Linear {
   Tensor x{};
   QuantizedRows quantized{};
-  Tensor source{};   ///< Optional I32 [rows, 1]; without it, source[r] is r.
+  /// Optional I32 [rows, 1]; without it, source[r] is r. It is uploaded, or is the `Dispatch::tokens` that
+  /// goes with `offsets`: no other op may write it.
+  Tensor source{};
   Tensor offsets{};  ///< `Dispatch::offsets`, when the weight has several experts.
   Matrix weight{};
   Tensor bias{};  ///< Optional.
@@ -110,7 +112,7 @@ struct RotateAndStore {
 
 /// Causal grouped-query attention (GQA), within the shape's window. The order of its sums depends on absolute
 /// positions alone: not on slots, on paged or packed spans, or on how a sequence is cut into spans.
-/// Keys and values before a paged span's start must have been stored before the batch was staged.
+/// Keys and values before a paged span's start must be stored or copied before the batch is staged.
 struct Attention {
   StagedBatch batch{};
   Tensor queries{};

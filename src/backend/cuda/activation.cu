@@ -4,7 +4,8 @@
 namespace halfbyte::cuda {
 namespace {
 
-/// A few rows leave room for the down projection's blocks beside those of the product ahead.
+/// Holds the down projection back until the product ahead has ended, unless the rows are so few that both
+/// have room at once.
 HB_DEVICE void await_gates() {
   constexpr unsigned kFewRows = 16;
   gridDim.x <= kFewRows ? await_inputs() : await_then_admit();

@@ -68,7 +68,8 @@ class Context {
   /// Changes whenever a workspace moves, which makes every captured graph stale.
   std::uint64_t epoch() const { return epoch_; }
 
-  /// On Hopper a kernel may start before the one ahead of it ends, so every kernel calls `await_inputs`.
+  /// On Hopper a kernel may start before the one ahead of it ends, so in every kernel some thread
+  /// calls `await_earlier_kernels`.
   template <typename... Parameters, typename... Arguments>
   void launch(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
     [&](Parameters... converted) {
@@ -81,7 +82,7 @@ class Context {
   void hold_next_launch() { holds_next_ = true; }
 
   /// Says that a product has waited for these `Dispatch::offsets`, and returns whether an earlier one had
-  /// too: then they may be read ahead of their turn. Routing passes null.
+  /// too: then they and their tokens may be read ahead of their turn. Routing passes null.
   bool settle_offsets(const void* offsets) { return std::exchange(settled_offsets_, offsets) == offsets; }
 
   /// Says that the latest kernel admits the next only once its own inputs are ready, and that it writes

@@ -158,7 +158,7 @@ TEST_P(LinearTest, FewOutputsHaveTheSameBitsInAnyBatch) {
 /// A GPU gives few tokens narrower tiles and strips of the outputs. The sum outlasts every ring.
 TEST_P(LinearTest, FewTokensHaveTheSameBitsAsMany) {
   const Values weights = normal(296, 2656, 1).rounded(DType::kBf16);
-  const Values x = normal(70, weights.cols, 2).rounded(DType::kBf16);
+  const Values x = normal(300, weights.cols, 2).rounded(DType::kBf16);
   for (const LinearMode& mode : linear_modes(device())) {
     const Matrix weight = device().packed(mode.format, 1, weights);
     const auto multiply = [&](Index rows) {

@@ -47,7 +47,10 @@ class LowRankTest : public DeviceTest {
  protected:
   void for_cases(const auto& check) {
     std::vector<LinearShape> shapes{{{1}, 40, 1088}, {{70}, 136, 96}, {{0, 1, 31, 33, 0, 140}, 200, 64, 50}};
-    if (device().is_gpu()) shapes.push_back({{600}, 520, 4352});
+    if (device().is_gpu()) {
+      shapes.push_back({{600}, 520, 4352});
+      shapes.push_back({{0, 11, 0, 1, 0, 0, 3, 0}, 136, 1056, 12});
+    }
     for (const LinearMode& mode : linear_modes(device())) {
       for (const LinearShape& shape : shapes) check(mode, shape, LinearCase(device(), mode, shape));
     }

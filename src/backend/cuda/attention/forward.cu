@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kHopper ? kDecodeResidents<T> 
     const int count = plan.decode_count * kv_heads;
     QueryWork next = plan.decode[min(static_cast<int>(blockIdx.x), count - 1) / kv_heads];
     T::initialize();
-    admit_next_kernel();
+    admit_next_kernel();  // Only blocks with work wait for the kernels ahead, and the first always has some.
     typename T::Pipeline ring;
     const auto for_own_work = [&](auto f) {
       for (int index = blockIdx.x; index < count; index += gridDim.x) {

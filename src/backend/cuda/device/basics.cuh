@@ -43,8 +43,8 @@ HB_DEVICE void admit_next_kernel() {
 #endif
 }
 
-/// Waits until the earlier kernels have ended. Before that a kernel may read its arguments, the staged batch,
-/// packed weights and earlier batches' keys and values, and only prefetch the rest.
+/// Waits until the earlier kernels have ended. Before that a kernel may read its arguments, what was
+/// uploaded, packed weights and earlier batches' keys and values, and only prefetch the rest.
 HB_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -48,7 +48,8 @@ class ReadAhead {
 
   HB_DEVICE bool has_block() const { return blockIdx.x >= first_block_; }
 
-  /// One warp reads until another sees that the kernels ahead have ended, so they never hold up their own.
+  /// One warp reads until another sees that the kernels ahead have ended, so these blocks never delay the
+  /// next.
   HB_DEVICE void run() const {
     __shared__ volatile bool has_turn;
     if (threadIdx.x == 0) has_turn = false;

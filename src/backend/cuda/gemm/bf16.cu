@@ -7,7 +7,8 @@ namespace {
 constexpr Format kFormat = Format::kBf16;
 constexpr TileShape kLarge{2, 2, 128, 1, 4, 1, 96};
 constexpr TileShape kMedium{2, 1, 64, 2, 4, 1, 96};
-/// For a matrix with too few squares of outputs for the processors. `wgmma` gains nothing from its half rows.
+/// For a matrix with too few squares of outputs for the processors. It halves the weights that a block
+/// loads, but not `wgmma`'s work.
 constexpr TileShape kStrips{
     .groups = 1, .slices = 1, .tokens = 16, .depth = 4, .stages = 9, .residents = 1, .cost = 60, .strip = 32};
 // With `mma.sync` the tensor cores bound the large tile, and reads of shared memory the medium one.
