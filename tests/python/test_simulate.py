@@ -67,7 +67,7 @@ def first_step(sequences, prompt, length, settings=None, **setup):
 
 @pytest.mark.parametrize(
     ("batch", "context", "milliseconds"),
-    [(1, 1024, 3.18), (64, 1024, 13.0), (256, 1024, 23.1), (32, 8192, 19.5)],
+    [(1, 1024, 2.59), (64, 1024, 12.3), (256, 1024, 22.1), (32, 8192, 18.5)],
 )
 def test_decode_costs_fit_the_h100s_figures(batch, context, milliseconds):
     short, long = (first_step(batch, context, length)["start"] for length in (1, 2))

@@ -31,7 +31,7 @@ inline constexpr Rates kH100Rates{.copy = 3.01e12,
                                   .quantize = 340e9,
                                   .offload = 35e9,
                                   .row_traffic = 135,
-                                  .layer_delay = 34e-6,
+                                  .layer_delay = 24e-6,
                                   .host_delay = 0.12e-3};
 
 /// What quantization does to a model. A KL is from BF16, in nats a token.
