@@ -22,7 +22,7 @@ struct Rates {
 
 /// `halfbyte bench rollout` and `halfbyte bench train`, on an H100 80GB in Qwen3-30B-A3B's shape.
 inline constexpr Rates kH100Rates{.copy = 3.01e12,
-                                  .kv = 2.58e12,
+                                  .kv = 2.73e12,
                                   .stream = 2.7e12,
                                   .forward = 600e12,
                                   .backward = 450e12,
