@@ -46,8 +46,7 @@ __global__ void __launch_bounds__(SplitSum<Eights>::kMostWarps* kWarp, 1)
   const int outputs = min(rank - first_output, share.outputs);
   if (!op.offsets && blockIdx.x == 0 && static_cast<int>(threadIdx.x) < outputs)
     prefetch_to_l2(factor.weight.row<Bf16>(first_output + threadIdx.x), 2 * width);
-  await_earlier_kernels();
-  admit_next_kernel();
+  await_then_admit();
   const Rows rows = rows_of_block(op, share.rows);
   if (outputs <= 0 || rows.first >= rows.end) return;
   const auto weights_of = [&](int output) {
